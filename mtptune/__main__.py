@@ -1,0 +1,3 @@
+from mtptune.cli import main
+
+main()

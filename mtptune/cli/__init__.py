@@ -1,0 +1,60 @@
+"""The command line. Modules here import the library inside their commands, so that --help stays quick."""
+
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from mtptune.core.errors import MtptuneError
+
+# Each module has a function `command`, or a group of subcommands `app`.
+COMMANDS = (
+    "demo", "probe", "engines", "flags", "estimate", "check", "bench",
+    "sweep", "ablate", "report", "export", "launch", "profiles",
+)  # fmt: skip
+
+app = typer.Typer(
+    help="Find and prove the fastest llama.cpp or ik_llama.cpp settings for your machine, model and prompts.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+for _name in COMMANDS:
+    try:
+        _module = import_module(f"mtptune.cli.{_name}")
+    except ModuleNotFoundError:
+        continue
+    if hasattr(_module, "app"):
+        app.add_typer(_module.app, name=_name)
+    else:
+        app.command(_name)(_module.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"mtptune {version('mtptune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        app(args, prog_name="mtptune")
+    except MtptuneError as error:
+        from mtptune.cli.output import print_error
+
+        print_error(error)
+        sys.exit(error.exit_code)

@@ -1,0 +1,63 @@
+"""Printing. Results go to stdout and progress to stderr; outside text is never read as markup."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bar
+
+from mtptune.core.errors import MtptuneError
+from mtptune.core.findings import Finding
+from mtptune.core.printable import printable
+from mtptune.core.progress import Progress
+from mtptune.report.widgets import findings_list
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2, allow_nan=False))
+
+
+def print_line(text: str, *, style: str = "", console: Console = out) -> None:
+    """One unbroken line, so that a command or path can be copied."""
+    console.print(printable(text), style=style, soft_wrap=True)
+
+
+def print_error(error: MtptuneError) -> None:
+    print_line(f"error: {error}", style="red", console=err)
+
+
+def print_findings(findings: Iterable[Finding], *, console: Console = out) -> None:
+    console.print(findings_list(findings))
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """A live bar on a terminal; one line per step where stderr is a file."""
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    # A slow refresh, because drawing takes CPU time from whatever is being measured.
+    with Bar(*columns, console=err, transient=True, refresh_per_second=1, disable=not err.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+
+        def update(step: str, fraction: float | None) -> None:
+            nonlocal task
+            if printable(step) != bar.tasks[0].description and not err.is_terminal:
+                print_line(step, console=err)
+            if fraction is None and bar.tasks[0].total is not None:
+                bar.remove_task(task)  # rich cannot take a total back
+                task = bar.add_task("", total=None)
+            total = None if fraction is None else 1
+            bar.update(task, description=printable(step), total=total, completed=fraction or 0)
+
+        yield update

@@ -1,0 +1,1 @@
+"""What every package needs: errors, findings, and reading and writing users' files."""

@@ -1,0 +1,96 @@
+"""Users' YAML files: bounded in size and depth, with mistakes named by their line."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mtptune.core.errors import InputError
+from mtptune.core.text import MIB, read_text
+
+MAX_BYTES = MIB
+MAX_DEPTH = 20
+MAX_VALUES = 100_000
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True)
+class YamlFile:
+    path: Path
+    data: Any
+    root: yaml.Node | None
+
+    def error(self, keys: Sequence[str | int], cause: str, fix: str) -> InputError:
+        """An error that points at the line of `keys`, or of the nearest parent that exists."""
+        node, line = self.root, 0
+        for key in keys:
+            if isinstance(node, yaml.MappingNode):
+                found = [pair for pair in node.value if pair[0].value == str(key)]
+                if found:
+                    line, node = found[0][0].start_mark.line, found[0][1]
+            elif isinstance(node, yaml.SequenceNode) and isinstance(key, int) and key < len(node.value):
+                node = node.value[key]
+                line = node.start_mark.line
+        return InputError(f"{self.path}, line {line + 1}: {cause}", fix)
+
+
+def read_yaml(path: Path, what: str) -> YamlFile:
+    text = _plain_indents(read_text(path, what, max_bytes=MAX_BYTES))
+    try:
+        _check_limits(path, text)
+        root = yaml.compose(text, _Loader)
+        _check_repeats(path, root)
+        return YamlFile(path, yaml.load(text, _Loader), root)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).", "Correct it.") from error
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
+        # PyYAML lets built-in errors out of its constructors, as for an impossible date.
+        problem = str(error).partition("\n")[0]
+        raise InputError(f"{path} is not valid YAML ({problem}).", f"Check that it is a {what}.") from error
+
+
+def _plain_indents(text: str) -> str:
+    """Web pages turn spaces into no-break spaces and editors indent with tabs; YAML takes neither."""
+    return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), text.replace("\xa0", " "))
+
+
+def _check_limits(path: Path, text: str) -> None:
+    """Count on the event stream, with aliases at their full size, before anything is built."""
+    values = 0
+    open_collections: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, values))
+            sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_collections.pop()
+            sizes[anchor] = values - start
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(open_collections) > MAX_DEPTH or values > MAX_VALUES:
+            raise InputError(
+                f"{path} nests deeper than {MAX_DEPTH} levels or holds more than {MAX_VALUES:,} values.",
+                "Check that it is the right file.",
+            )
+
+
+def _check_repeats(path: Path, node: yaml.Node | None) -> None:
+    """YAML loaders keep the last of two equal keys and say nothing."""
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_repeats(path, item)
+    elif isinstance(node, yaml.MappingNode):
+        seen = set()
+        for key, value in node.value:
+            if str(key.value) in seen:
+                raise InputError(
+                    f"{path}, line {key.start_mark.line + 1}: '{key.value}' is given twice.",
+                    "Keep one of them.",
+                )
+            seen.add(str(key.value))
+            _check_repeats(path, value)

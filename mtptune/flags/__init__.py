@@ -1,0 +1,1 @@
+"""Facts in, settings and argv out. Nothing here starts a process."""

@@ -1,0 +1,22 @@
+"""A command line as words. It is never handed to a shell."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Command:
+    program: str
+    args: tuple[str, ...] = ()
+    prefix: tuple[str, ...] = ()  # numactl or taskset, with their own options
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def argv(self) -> list[str]:
+        return [*self.prefix, self.program, *self.args]
+
+    def __str__(self) -> str:
+        """One line that a POSIX shell reads back as this command."""
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
+        return " ".join([*assignments, shlex.join(self.argv)])

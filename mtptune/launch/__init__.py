@@ -1,0 +1,1 @@
+"""Finding engines, and one server's life."""

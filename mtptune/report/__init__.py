@@ -1,0 +1,1 @@
+"""Tables, plots, the page and exports."""

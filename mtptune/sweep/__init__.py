@@ -1,0 +1,1 @@
+"""Workloads, the runner, the store, statistics and the strategies."""

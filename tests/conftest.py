@@ -1,0 +1,111 @@
+"""Fixtures for every test. Real engines and models are fetched once and kept in a cache folder."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from platformdirs import user_cache_path
+
+from mtptune.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+CACHE = Path(os.environ.get("MTPTUNE_TEST_CACHE") or user_cache_path("mtptune-tests"))
+SHARED = Path(__file__).parents[2] / "shared"
+REAL_FIXTURES = {"server_path", "portable_path", "ik_path", "small_model", "medium_model"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if REAL_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.real)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """No test sees the user's own engines or profile."""
+    path = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("MTPTUNE_HOME", str(path))
+    return path
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run mtptune in this process."""
+
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the outside test data is absent")
+    return SHARED
+
+
+def cached(make):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MTPTUNE_HOME", str(CACHE))
+        return make()
+
+
+@pytest.fixture(scope="session")
+def portable_path():
+    from mtptune.launch.install import install_portable
+
+    return cached(install_portable).path
+
+
+@pytest.fixture(scope="session")
+def ik_path():
+    if not os.environ.get("MTPTUNE_TEST_IK"):
+        pytest.skip("MTPTUNE_TEST_IK does not name an ik_llama.cpp llama-server")
+    return Path(os.environ["MTPTUNE_TEST_IK"])
+
+
+@pytest.fixture(scope="session", params=["portable", "ik"])
+def server_path(request):
+    """One suite for both engines."""
+    return request.getfixturevalue(f"{request.param}_path")
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    from mtptune.demo.models import sample_model
+
+    return cached(lambda: sample_model("smollm2-135m"))
+
+
+@pytest.fixture(scope="session")
+def medium_model():
+    from mtptune.demo.models import sample_model
+
+    return cached(lambda: sample_model("smollm2-360m"))
+
+
+@pytest.fixture(scope="session")
+def mtp_model(tmp_path_factory):
+    from tests.support.mtp_model import write_mtp_model
+
+    return write_mtp_model(tmp_path_factory.mktemp("models") / "tiny-mtp.gguf")
