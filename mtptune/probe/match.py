@@ -1,0 +1,108 @@
+"""How alike two machines are, for what decides inference settings."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from mtptune.probe.profile import Profile
+
+# At or below this, one machine's winning settings are worth trying first on the other.
+SIMILAR = 1.0
+
+_UNKNOWN = 0.5  # doublings charged where only one side knows a figure
+_WIDE_ISA = {"avx": 0.3, "avx2": 0.8, "avx512": 0.3, "avx512_vnni": 0.1, "amx": 0.2, "neon": 1.0, "i8mm": 0.2}
+
+
+def distance(a: Profile, b: Profile) -> float:
+    """0 for machines alike. Twice the memory bandwidth adds 1; a GPU on one side only adds 1.5."""
+    return (
+        1.0 * _bandwidth_gap(a, b)
+        + 0.6 * _doublings(a.cpu.usable_cores, b.cpu.usable_cores)
+        + 0.2 * _doublings(_ram_gib(a), _ram_gib(b))
+        + 0.6 * _doublings(a.cpu.sockets, b.cpu.sockets)
+        + 0.2 * _doublings(_nodes(a), _nodes(b))
+        + 0.2 * (bool(a.cpu.efficiency_cores) != bool(b.cpu.efficiency_cores))
+        + _isa_gap(a, b)
+        + _gpu_gap(a, b)
+    )
+
+
+def nearest(profile: Profile, others: Iterable[Profile]) -> list[tuple[float, Profile]]:
+    return sorted(((distance(profile, other), other) for other in others), key=lambda pair: pair[0])
+
+
+def differences(a: Profile, b: Profile) -> list[str]:
+    """What changed in the hardware from `a` to `b`. A fact that either side lacks is no change."""
+    changes = []
+    for name, fact in _FACTS.items():
+        before, after = fact(a), fact(b)
+        if before is not None and after is not None and before != after:
+            changes.append(f"{name}: {before} -> {after}")
+    # The kernel's own share of RAM moves a little from boot to boot.
+    before_gib, after_gib = _ram_gib(a), _ram_gib(b)
+    if before_gib and after_gib and not math.isclose(before_gib, after_gib, rel_tol=0.05):
+        changes.append(f"RAM: {before_gib:.4g} GiB -> {after_gib:.4g} GiB")
+    return changes
+
+
+def _nodes(profile: Profile) -> int:
+    return max(1, sum(bool(node.cpus) for node in profile.numa))
+
+
+def _gpu_names(profile: Profile) -> str:
+    names = [
+        (gpu.name or "unnamed") + (f" ({gpu.vram_mib / 1024:.0f} GiB)" if gpu.vram_mib else "")
+        for gpu in profile.gpus
+    ]
+    return ", ".join(sorted(names)) or "none"
+
+
+_FACTS: dict[str, Callable[[Profile], object]] = {
+    "CPU": lambda p: p.cpu.model,
+    "sockets": lambda p: p.cpu.sockets,
+    "cores": lambda p: p.cpu.cores,
+    "threads": lambda p: p.cpu.threads,
+    "usable threads": lambda p: p.cpu.usable_threads,
+    "instruction sets": lambda p: " ".join(sorted(p.cpu.isa)) or None,
+    "NUMA nodes": lambda p: len(p.numa) or None,
+    "memory type": lambda p: p.memory.type,
+    "memory speed (MT/s)": lambda p: p.memory.speed_mts,
+    "DIMMs": lambda p: p.memory.dimms,
+    "memory channels": lambda p: p.memory.channels,
+    "GPUs": _gpu_names,
+}
+
+
+def _ram_gib(profile: Profile) -> float | None:
+    memory = profile.memory
+    sizes = [size for size in (memory.total_gib or memory.installed_gib, memory.limit_gib) if size]
+    return min(sizes, default=None)
+
+
+def _doublings(a: float | None, b: float | None) -> float:
+    if a and b:
+        return abs(math.log2(a) - math.log2(b))
+    return _UNKNOWN if a or b else 0.0
+
+
+def _bandwidth_gap(a: Profile, b: Profile) -> float:
+    """Like with like where possible. A measured rate is otherwise taken as three quarters of a peak."""
+    if a.memory.read_gbs and b.memory.read_gbs:
+        return _doublings(a.memory.read_gbs, b.memory.read_gbs)
+    peaks = [m.peak_gbs or m.peak_likely_gbs or (m.read_gbs or 0) / 0.75 for m in (a.memory, b.memory)]
+    return _doublings(*peaks)
+
+
+def _isa_gap(a: Profile, b: Profile) -> float:
+    if not a.cpu.isa or not b.cpu.isa:
+        return _UNKNOWN if a.cpu.isa or b.cpu.isa else 0.0
+    return sum(weight for name, weight in _WIDE_ISA.items() if (name in a.cpu.isa) != (name in b.cpu.isa))
+
+
+def _gpu_gap(a: Profile, b: Profile) -> float:
+    if not a.gpus or not b.gpus:
+        return 1.5 if a.gpus or b.gpus else 0.0
+    if any(gpu.unified for gpu in a.gpus) != any(gpu.unified for gpu in b.gpus):
+        return 1.5
+    vram = [sum(gpu.vram_mib or 0 for gpu in side.gpus if not gpu.unified) for side in (a, b)]
+    vendors = [{gpu.vendor for gpu in side.gpus} - {None} for side in (a, b)]
+    return 0.7 * _doublings(*vram) + 0.4 * (all(vendors) and vendors[0] != vendors[1])
