@@ -1,0 +1,181 @@
+"""Parsing one GGUF file's header, in bounded time and memory whatever it claims.
+
+The `gguf` package's reader raises on ik's tensor types, and takes seconds over a large vocabulary.
+"""
+
+import struct
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from mtptune.core.text import MIB
+
+MAGIC = b"GGUF"
+TOKENS_KEY = "tokenizer.ggml.tokens"
+
+# Each limit is several times what the largest published models need.
+MAX_HEADER_BYTES = 128 * MIB
+MAX_KEYS = 1 << 12
+MAX_TENSORS = 1 << 17
+MAX_STRINGS = 1 << 22
+MAX_TOKENS = 1 << 21
+MAX_NAME_BYTES = 1 << 10
+# Longer arrays (scores, merges) are skipped. Per-layer arrays are all shorter.
+MAX_KEPT_ITEMS = 1 << 10
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LENGTH = struct.Struct("<Q")
+
+
+class DamagedError(ValueError):
+    """The header cannot be right."""
+
+
+class TruncatedError(ValueError):
+    """The file ends before its header says that it should."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tokens: tuple[bytes, ...]
+    entries: tuple[Entry, ...]
+    data_start: int
+    raw: bytearray
+
+
+class _Cursor:
+    def __init__(self, file: BinaryIO, file_bytes: int) -> None:
+        self.file = file
+        self.file_bytes = file_bytes
+        self.data = bytearray()
+        self.at = 0
+        self.strings_left = MAX_STRINGS
+
+    def load(self, end: int) -> None:
+        if end <= len(self.data):
+            return
+        if end > MAX_HEADER_BYTES:
+            raise DamagedError(f"it claims to be larger than {MAX_HEADER_BYTES // MIB} MiB")
+        if end > self.file_bytes:
+            raise TruncatedError("it ends inside its header")
+        while len(self.data) < end:
+            chunk = self.file.read(MIB)
+            if not chunk:
+                raise TruncatedError("it ends inside its header")
+            self.data += chunk
+
+    def skip(self, size: int) -> int:
+        """Step over `size` bytes, and return where they begin."""
+        self.load(self.at + size)
+        self.at += size
+        return self.at - size
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        start = self.skip(struct.calcsize(f"<{code}") * count)
+        return struct.unpack_from(f"<{count}{code}", self.data, start)
+
+    def count(self, what: str, limit: int, code: str = "Q") -> int:
+        count: int = self.numbers(code)[0]
+        if count > limit:
+            raise DamagedError(f"it claims {count:,} {what}")
+        return count
+
+    def text(self, limit: int = MAX_HEADER_BYTES) -> str:
+        start = self.skip(self.count("bytes for one string", limit))
+        return self.data[start : self.at].decode(errors="replace")
+
+    def name(self) -> str:
+        if name := self.text(MAX_NAME_BYTES):
+            return name
+        raise DamagedError("a key or tensor has no name")
+
+    def strings(self, count: int, *, keep: bool) -> tuple[bytes, ...]:
+        """The hot loop: a vocabulary and its merges hold up to a million strings."""
+        self.strings_left -= count
+        if self.strings_left < 0:
+            raise DamagedError(f"it claims more than {MAX_STRINGS:,} strings")
+        data, at, loaded, length_at = self.data, self.at, len(self.data), _LENGTH.unpack_from
+        kept = []
+        for _ in range(count):
+            start = at + 8
+            if start > loaded:
+                self.load(start)
+            at = start + length_at(data, at)[0]
+            if at > loaded:
+                self.load(at)
+                loaded = len(data)
+            if keep:
+                kept.append(bytes(data[start:at]))
+        self.at = at
+        return tuple(kept)
+
+    def value(self, key: str) -> Any:
+        """None for an array that is skipped."""
+        kind = self.numbers("I")[0]
+        if kind == _STRING:
+            return self.text()
+        if kind != _ARRAY:
+            return self.numbers(_number_code(kind, key))[0]
+        kind = self.numbers("I")[0]
+        count = self.count(f"items for {key}", MAX_TOKENS if key == TOKENS_KEY else MAX_HEADER_BYTES)
+        keep = count <= MAX_KEPT_ITEMS
+        if kind == _STRING and key == TOKENS_KEY:
+            return self.strings(count, keep=True)
+        if kind == _STRING:
+            items = self.strings(count, keep=keep)
+            return tuple(item.decode(errors="replace") for item in items) if keep else None
+        code = _number_code(kind, key)
+        if keep:
+            return self.numbers(code, count)
+        self.skip(struct.calcsize(f"<{code}") * count)
+        return None
+
+    def entry(self) -> Entry:
+        name = self.name()
+        shape = self.numbers("Q", self.count(f"dimensions for {name}", 4, "I"))
+        return Entry(name, shape or (1,), self.numbers("I")[0], self.numbers("Q")[0])
+
+
+def _number_code(kind: int, key: str) -> str:
+    if kind not in _NUMBERS:
+        raise DamagedError(f"{key} has the value type {kind}, which the engines do not read")
+    return _NUMBERS[kind]
+
+
+def _check_version(version: int) -> None:
+    if version in (2 << 24, 3 << 24):
+        raise DamagedError("it was written for a big-endian machine")
+    if version not in (2, 3):
+        raise DamagedError(f"it is of GGUF version {version}, and the engines read 2 and 3")
+
+
+def read_header(file: BinaryIO, file_bytes: int) -> Header:
+    """Parse a file that is open at its start and begins with MAGIC."""
+    cursor = _Cursor(file, file_bytes)
+    cursor.skip(len(MAGIC))
+    _check_version(cursor.numbers("I")[0])
+    n_tensors = cursor.count("tensors", MAX_TENSORS)
+    metadata = {}
+    for _ in range(cursor.count("keys", MAX_KEYS)):
+        key = cursor.name()
+        if (value := cursor.value(key)) is not None:
+            metadata[key] = value
+    entries = tuple(cursor.entry() for _ in range(n_tensors))
+
+    tokens = metadata.pop(TOKENS_KEY, ())
+    if not isinstance(tokens, tuple) or (tokens and not isinstance(tokens[0], bytes)):
+        raise DamagedError("its vocabulary is not a list of strings")
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+        raise DamagedError("its alignment is not a power of two")
+    del cursor.data[cursor.at :]
+    return Header(metadata, tokens, entries, cursor.at + -cursor.at % alignment, cursor.data)
