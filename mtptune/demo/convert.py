@@ -1,0 +1,141 @@
+"""Writing a Llama or Granite MoE checkpoint as a Q8_0 GGUF file, one tensor in memory at a time."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from mtptune.demo.safetensors import Stored, read_index, to_float32
+from mtptune.demo.vocabulary import add_vocabulary
+
+FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
+
+_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+_Q8_0 = gguf.GGMLQuantizationType.Q8_0
+# Quantising makes several float copies of its input, so it is given a few rows at a time.
+_VALUES_PER_CHUNK = 1 << 18
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    shape: tuple[int, ...]
+    source: Stored
+    arrange: Callable[[Array], Array] = np.asarray
+
+    @property
+    def quantised(self) -> bool:
+        # Rounding a router would change which experts are chosen.
+        return len(self.shape) > 1 and "ffn_gate_inp" not in self.name
+
+    @property
+    def layout(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        if self.quantised:
+            return gguf.quant_shape_to_byte_shape(self.shape, _Q8_0), np.dtype(np.uint8)
+        return self.shape, np.dtype(np.float32)
+
+    def encode(self) -> Array:
+        values = self.arrange(self.source.open())
+        if not self.quantised:
+            return to_float32(values)
+        rows = values.reshape(-1, self.shape[-1])
+        encoded = np.empty((len(rows), self.layout[0][-1]), np.uint8)
+        step = max(1, _VALUES_PER_CHUNK // self.shape[-1])
+        for first in range(0, len(rows), step):
+            encoded[first : first + step] = gguf.quantize(to_float32(rows[first : first + step]), _Q8_0)
+        return encoded
+
+
+def convert(files: Mapping[str, Path], target: Path, name: str, advance: Callable[[float], None]) -> None:
+    """`files` maps each of FILES to its place. Raises ValueError or LookupError if they make no sense."""
+    config, options, tokenizer = (json.loads(files[file].read_bytes()) for file in FILES[:3])
+    arch = _ARCHITECTURES[config["model_type"]]
+    tensors = list(_plan(read_index(files["model.safetensors"]), arch, config))
+    with closing(gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[arch])) as writer:
+        writer.add_name(name)
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        _add_shape(writer, config)
+        if arch == gguf.MODEL_ARCH.GRANITE_MOE:
+            _add_granite_moe(writer, config)
+        add_vocabulary(writer, config["vocab_size"], tokenizer, options)
+        _write(writer, tensors, advance)
+
+
+def _write(writer: gguf.GGUFWriter, tensors: list[_Tensor], advance: Callable[[float], None]) -> None:
+    for tensor in tensors:
+        shape, dtype = tensor.layout
+        size_bytes = math.prod(shape) * dtype.itemsize
+        writer.add_tensor_info(tensor.name, shape, dtype, size_bytes, _Q8_0 if tensor.quantised else None)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    done, total = 0, sum(math.prod(tensor.shape) for tensor in tensors)
+    for tensor in tensors:
+        writer.write_tensor_data(tensor.encode())
+        done += math.prod(tensor.shape)
+        advance(done / total)
+
+
+def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    if config.get("rope_scaling"):
+        raise ValueError("it uses RoPE scaling, which mtptune does not convert")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+
+def _add_granite_moe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_expert_count(config["num_local_experts"])
+    writer.add_expert_used_count(config["num_experts_per_tok"])
+    writer.add_attention_scale(config["attention_multiplier"])
+    writer.add_embedding_scale(config["embedding_multiplier"])
+    writer.add_residual_scale(config["residual_multiplier"])
+    writer.add_logit_scale(config["logits_scaling"])
+
+
+def _plan(index: dict[str, Stored], arch: gguf.MODEL_ARCH, config: dict[str, Any]) -> Iterator[_Tensor]:
+    names = gguf.get_tensor_name_map(arch, config["num_hidden_layers"])
+    rotated_heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
+    for published, source in index.items():
+        if published.endswith(".block_sparse_moe.input_linear.weight"):
+            yield from _gate_and_up(published.split(".")[2], source)
+            continue
+        name = names.get_name(published, try_suffixes=(".weight",))
+        if name is None:
+            raise ValueError(f"its tensor {published} has no GGUF name")
+        if heads := rotated_heads.get(name.split(".")[-2]):
+            yield _Tensor(name, source.shape, source, partial(_interleave_halves, heads=heads))
+        else:
+            yield _Tensor(name, source.shape, source)
+
+
+def _gate_and_up(block: str, source: Stored) -> Iterator[_Tensor]:
+    """Granite stores each expert's two input matrices as one."""
+    experts, rows, width = source.shape
+    half = rows // 2
+    shape = (experts, half, width)
+    yield _Tensor(f"blk.{block}.ffn_gate_exps.weight", shape, source, lambda both: both[:, :half])
+    yield _Tensor(f"blk.{block}.ffn_up_exps.weight", shape, source, lambda both: both[:, half:])
+
+
+def _interleave_halves(weights: Array, heads: int) -> Array:
+    """transformers pairs a head's row i with row i + half for RoPE; llama.cpp pairs neighbours."""
+    return weights.reshape(heads, 2, -1, weights.shape[-1]).swapaxes(1, 2).reshape(weights.shape)

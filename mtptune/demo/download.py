@@ -1,0 +1,63 @@
+"""Fetching a publisher's files from the Hugging Face Hub."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import httpx2
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.utils.tqdm import tqdm
+
+from mtptune.core.errors import MtptuneError
+
+
+def cached_file(repo: str, filename: str) -> Path | None:
+    """A copy that the user already has in the Hub's own cache. It is only read."""
+    found = try_to_load_from_cache(repo, filename)
+    return Path(found) if isinstance(found, str) else None
+
+
+def download_file(repo: str, filename: str, folder: Path, advance: Callable[[float], None]) -> Path:
+    """Into `folder` rather than the Hub's cache, where gigabytes would stay after the conversion."""
+    try:
+        return Path(hf_hub_download(repo, filename, local_dir=folder, tqdm_class=_bar(advance)))
+    except (HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled, httpx2.HTTPError) as error:
+        raise _unreachable(repo, error) from error
+    except (OSError, RuntimeError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        # The Hub reports a short transfer as an OSError without a number, and Xet its own as RuntimeError.
+        raise _unreachable(repo, error) from error
+
+
+def _unreachable(repo: str, error: BaseException) -> MtptuneError:
+    if constants.HF_HUB_OFFLINE:
+        return MtptuneError(f"Cannot download {repo}: HF_HUB_OFFLINE is set.", "Unset it and try again.")
+    if isinstance(error, LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    if isinstance(error, HfHubHTTPError):
+        reason = f"the server answered {error.response.status_code} {error.response.reason_phrase}"
+    else:
+        reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+    return MtptuneError(
+        f"Cannot download {repo}: {reason}.",
+        "Check the network connection and run the same command again. HF_ENDPOINT names a mirror.",
+    )
+
+
+def _bar(advance: Callable[[float], None]) -> type[tqdm]:
+    class Forwarding(tqdm):
+        """Draws nothing, and passes the share received to our own display."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            self.received = options.get("initial") or 0
+            super().__init__(*args, **options | {"disable": True, "file": io.StringIO()})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            self.received += n or 0
+            if self.total:
+                advance(min(1.0, max(0.0, self.received / self.total)))
+
+    return Forwarding

@@ -1,0 +1,97 @@
+"""Small real models, downloaded from their publishers and converted once."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from mtptune.core.errors import InputError, MtptuneError
+from mtptune.core.files import home, write_failure
+from mtptune.core.progress import Progress, silent
+from mtptune.launch.install_workspace import require_space, workspace
+from mtptune.model.reader import read_model
+
+# Q8_0 stores 32 weights in 34 bytes, and bfloat16 in 64.
+_GGUF_SHARE = 34 / 64
+_HEADER_MIB = 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    repo: str
+    download_mib: int
+
+    @property
+    def title(self) -> str:
+        return self.repo.partition("/")[2]
+
+    @property
+    def gguf_mib(self) -> int:
+        return round(self.download_mib * _GGUF_SHARE) + _HEADER_MIB
+
+
+SAMPLES = {
+    "smollm2-135m": Sample("HuggingFaceTB/SmolLM2-135M-Instruct", 259),
+    "smollm2-360m": Sample("HuggingFaceTB/SmolLM2-360M-Instruct", 693),
+    "smollm2-1.7b": Sample("HuggingFaceTB/SmolLM2-1.7B-Instruct", 3266),
+    "granite-moe": Sample("ibm-granite/granite-3.1-1b-a400m-instruct", 2549),
+}
+
+
+def sample_path(name: str) -> Path:
+    if name not in SAMPLES:
+        raise InputError(f"There is no sample model named '{name}'.", f"Use one of: {', '.join(SAMPLES)}.")
+    return home() / "models" / f"{name}.gguf"
+
+
+def is_ready(name: str) -> bool:
+    """False for a damaged file too, which `sample_model` then replaces."""
+    path = sample_path(name)
+    try:
+        read_model(path)
+    except InputError:
+        return False
+    return True
+
+
+def sample_model(name: str, progress: Progress = silent) -> Path:
+    path = sample_path(name)
+    if is_ready(name):
+        return path
+    with workspace(path.parent, progress, waiting="Waiting for another download to finish") as work:
+        if is_ready(name):
+            return path
+        try:
+            made = _make(SAMPLES[name], work, progress)
+            with made.open("r+b") as file:
+                os.fsync(file.fileno())
+            made.replace(path)
+        except OSError as error:
+            raise write_failure(path, error) from error
+    return path
+
+
+def _make(sample: Sample, work: Path, progress: Progress) -> Path:
+    # These load NumPy and the Hub's client, which a model that is ready does not need.
+    from mtptune.demo.convert import FILES, convert
+    from mtptune.demo.download import cached_file, download_file
+
+    files = {file: found for file in FILES if (found := cached_file(sample.repo, file))}
+    download_mib = 0 if "model.safetensors" in files else sample.download_mib
+    require_space(work.parent, download_mib + sample.gguf_mib, sample.title)
+    step = f"Downloading {sample.title}"
+    for file in FILES:
+        if file not in files:
+            progress(step, 0.0)
+            # The weights are all but a few MiB, so they alone move the bar.
+            advance = partial(progress if file == "model.safetensors" else silent, step)
+            files[file] = download_file(sample.repo, file, work, advance)
+    target = work / "model.gguf"
+    try:
+        convert(files, target, sample.title, partial(progress, f"Converting {sample.title} to GGUF"))
+    except (ValueError, LookupError) as error:
+        raise MtptuneError(
+            f"Cannot convert {sample.repo}: {error}.",
+            "Run the same command again; if it fails again, use a GGUF file of your own with `mtptune sweep`.",
+        ) from error
+    return target
