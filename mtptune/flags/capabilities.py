@@ -1,0 +1,147 @@
+"""What one build of llama-server accepts: read from its help, or built in for a dialect."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from mtptune.core.errors import InputError
+from mtptune.flags.catalogue import all_flags, lookup, plain
+
+DIALECTS = ("ik", "ik-june", "mainline-9222", "mainline")
+
+_NGRAM_TYPES = ("ngram-mod", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
+_SPEC_TYPES = {
+    "ik": ("draft", "mtp", "dflash", "dspark", *_NGRAM_TYPES, "suffix"),
+    "ik-june": ("draft", "mtp", *_NGRAM_TYPES, "suffix"),
+    "mainline-9222": ("draft", "mtp", "eagle3", *_NGRAM_TYPES),
+    "mainline": ("draft", "mtp", "eagle3", "dflash", "dspark", "dflash2", "lilicorr", *_NGRAM_TYPES),
+}
+
+# ik parses these although its help leaves them out: some always, the rest in a build without a GPU.
+_UNLISTED_IN_IK = (
+    "--gpu-layers", "--gpu-layers-draft", "--split-mode", "--tensor-split", "--device", "--device-draft",
+    "--main-gpu", "--max-gpu", "--offload-policy", "--no-offload-only-active-experts",
+)  # fmt: skip
+
+_NAME = r"--?[A-Za-z][\w.-]*"
+# The option column starts within ten characters of the margin; descriptions are indented much further.
+_OPTION = re.compile(rf" {{0,9}}(?P<names>{_NAME}(?:(?:,\s*|\s+){_NAME})*),?(?P<hint> \S+)?")
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    dialect: str
+    options: frozenset[str]  # every spelling that the build accepts
+    spec_types: tuple[str, ...]  # by the names of the `spec` setting, except that ngram is ngram-mod
+    gpu: bool | None = None  # has a GPU back end and sees a device
+    isa: tuple[str, ...] | None = None
+    valued: frozenset[str] = frozenset()  # the options that are shown with a value
+    gpu_buffer: str | None = None  # the first GPU's name in a tensor override, such as CUDA0
+    from_binary: bool = False
+
+    @property
+    def family(self) -> str:
+        return self.dialect.partition("-")[0]
+
+    @property
+    def per_request_draft(self) -> bool:
+        """A request can set its own draft length and threshold."""
+        return self.family == "ik"
+
+    def has(self, flag: str) -> bool:
+        """Whether the build accepts this very spelling."""
+        return plain(flag) in self.options
+
+    def spelling(self, flag: str) -> str | None:
+        """A spelling of `flag` that the build accepts, its own if possible."""
+        known = lookup(flag, self.dialect)
+        return next((word for word in (flag, *(known.spellings if known else ())) if self.has(word)), None)
+
+
+@cache
+def of_dialect(name: str) -> Capabilities:
+    if name not in DIALECTS:
+        raise InputError(f"There is no dialect '{name}'.", f"Use one of: {', '.join(DIALECTS)}.")
+    spelled = [(word, flag) for flag in all_flags() for word in flag.spelled_in(name)]
+    return Capabilities(
+        dialect=name,
+        options=frozenset(word for word, _ in spelled),
+        spec_types=_SPEC_TYPES[name],
+        valued=frozenset(word for word, flag in spelled if flag.value_count),
+    )
+
+
+def from_help(
+    text: str, *, gpu: bool | None = None, isa: Iterable[str] | None = None, gpu_buffer: str | None = None
+) -> Capabilities:
+    """Read the output of `llama-server --help`. Raises InputError if it is something else."""
+    entries = {name: entry for entry in _entries(text) if not entry.removed for name in entry.names}
+    if "--model" not in entries or "--ctx-size" not in entries:
+        raise InputError(
+            "The program's help is not that of llama-server.",
+            "Give the path of llama-server from llama.cpp or ik_llama.cpp.",
+        )
+    spec_help = entries["--spec-type"].text if "--spec-type" in entries else ""
+    dialect = _dialect(entries, spec_help)
+    options = set(entries)
+    if dialect.startswith("ik"):
+        if gpu is None and "--gpu-layers" not in options:
+            gpu = False
+        options |= _ik_spellings(options, dialect)
+    return Capabilities(
+        dialect=dialect,
+        options=frozenset(options),
+        spec_types=_spec_types(spec_help, dialect, options),
+        gpu=gpu,
+        isa=None if isa is None else tuple(isa),
+        valued=frozenset(name for name, entry in entries.items() if entry.valued),
+        gpu_buffer=gpu_buffer,
+        from_binary=True,
+    )
+
+
+@dataclass(frozen=True)
+class _Entry:
+    names: tuple[str, ...]
+    valued: bool
+    text: str
+
+    @property
+    def removed(self) -> bool:
+        """Mainline goes on listing flags that it aborts on."""
+        return "argument has been removed" in " ".join(self.text.split())
+
+
+def _entries(text: str) -> Iterator[_Entry]:
+    for block in re.split(r"\n(?= {0,9}\S)", text):
+        if match := _OPTION.match(block.replace("\r", "")):
+            yield _Entry(tuple(re.findall(_NAME, match["names"])), bool(match["hint"]), block)
+
+
+def _dialect(options: Iterable[str], spec_help: str) -> str:
+    if "--run-time-repack" in options:
+        return "ik" if "k=v" in spec_help.partition("\n")[0] else "ik-june"
+    return "mainline" if "--load-mode" in options else "mainline-9222"
+
+
+def _ik_spellings(listed: set[str], dialect: str) -> set[str]:
+    """ik's help shows only some of each flag's spellings."""
+    present = [flag for flag in all_flags() if flag.name in _UNLISTED_IN_IK or listed & flag.spellings.keys()]
+    return {word for flag in present for word in flag.spelled_in(dialect)}
+
+
+def neutral_spec_name(name: str) -> str:
+    """Mainline's draft-mtp is ik's mtp, and its draft-simple is ik's draft."""
+    name = name.replace("_", "-")
+    return "draft" if name == "draft-simple" else name.removeprefix("draft-")
+
+
+def _spec_types(spec_help: str, dialect: str, options: set[str]) -> tuple[str, ...]:
+    listing = re.search(r"\bnone((?:\s*[,|]\s*[\w-]+)+)", spec_help)
+    names = [neutral_spec_name(name) for name in re.findall(r"[\w-]+", listing[1])] if listing else []
+    if dialect != "ik" and "--model-draft" in options:
+        names.append("draft")  # older builds draft whenever they are given a file
+    if "--multi-token-prediction" in options:
+        names.append("mtp")
+    return tuple(dict.fromkeys(names))
