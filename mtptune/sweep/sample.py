@@ -1,0 +1,83 @@
+"""One line of samples.jsonl: a request, or a configuration that could not be measured."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Key = TypeVar("Key")
+Positive = Annotated[float, Field(gt=0)]
+
+# void: answered, but not fit to time. failed: counts against its configuration. skipped: never launched.
+Status = Literal["ok", "void", "failed", "skipped"]
+
+BASELINE = "baseline"
+CONFIRM = "confirm"
+CONTEXT = "context"
+
+
+class Sample(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    launch: int | None = None
+    config: str
+    engine: str
+    workload: str | None = None
+    status: Status
+    reason: str | None = None
+    cause: str | None = None
+    label: str = ""
+    stage: str = ""
+    round: int = 0
+    trial: str = ""  # the launch as the strategy asked for it; a resumed trial spans two launches
+    prompt: str | None = None
+    concurrency: int = 1
+    prompt_tokens: int | None = None
+    tokens: int | None = None
+    decode_tps: Positive | None = None
+    prefill_tps: Positive | None = None
+    ttft_ms: Positive | None = None
+    drafted: int | None = None
+    accepted: int | None = None
+    acceptance: float | None = None
+    draft_ms: float | None = None
+    vram_mib: float | None = None
+    rss_mib: float | None = None
+    cpu_percent: float | None = None
+    other_cpu_percent: float | None = None
+    joules: float | None = None
+    load_s: float | None = None
+    seconds: float = 0  # wall time since the sample before, so that the column sums to the run's length
+    time: str | None = None
+    settings: dict[str, Any] = {}
+    argv: list[str] = []
+    env: dict[str, str] = {}
+    by_position: list[tuple[int, int]] | None = None  # drafted and accepted, from the first draft token on
+    unmet: list[str] = []  # settings that were asked for and seen not to be in effect
+    text_start: str | None = None
+
+    @property
+    def timed(self) -> bool:
+        """Whether this is an ordinary, valid timing of its configuration."""
+        return self.status == "ok" and self.concurrency == 1 and self.stage != CONTEXT
+
+    @property
+    def decode_ms(self) -> float | None:
+        return 1000 * (self.tokens - 1) / self.decode_tps if self.tokens and self.decode_tps else None
+
+
+def grouped(samples: Iterable[Sample], key: Callable[[Sample], Key]) -> dict[Key, list[Sample]]:
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[key(sample)].append(sample)
+    return dict(groups)
+
+
+def known(samples: Iterable[Sample], measure: str) -> list[float]:
+    return [value for sample in samples if (value := getattr(sample, measure)) is not None]
+
+
+def acceptance(samples: list[Sample]) -> float | None:
+    drafted = sum(known(samples, "drafted"))
+    return sum(known(samples, "accepted")) / drafted if drafted else None
