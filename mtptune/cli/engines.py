@@ -1,0 +1,149 @@
+"""mtptune engines"""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mtptune.cli import options
+
+if TYPE_CHECKING:
+    from mtptune.core.findings import Finding
+    from mtptune.launch.engine import Engine
+
+app = typer.Typer(help="Find, register and install llama-server builds.", rich_markup_mode=None)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="What --engine calls the build.")]
+
+
+class Kind(StrEnum):
+    portable = "portable"
+    native = "native"
+
+
+@app.callback(invoke_without_command=True)
+def _group(context: typer.Context, as_json: options.Json = False) -> None:
+    context.obj = as_json
+    if context.invoked_subcommand is None:
+        list_(context)
+
+
+@app.command("list")
+def list_(context: typer.Context, as_json: options.Json = False) -> None:
+    """Show each build's dialect, version, devices and instruction sets."""
+    from mtptune.cli.output import print_findings, print_json, print_line
+    from mtptune.launch.registry import merit, survey
+
+    engines, broken = survey()
+    findings = [*broken, *_findings(engines)]
+    default = max(engines, key=merit, default=None)
+    if as_json or context.obj:
+        print_json(
+            {
+                "engines": [engine.to_json() for engine in engines],
+                "default": default.name if default else None,
+                "findings": [finding.to_json() for finding in findings],
+            }
+        )
+        return
+    if not engines:
+        print_line("No engine was found. Get one with either of these:")
+        print_line("  mtptune engines install portable")
+        print_line("  mtptune engines add NAME /path/to/llama-server")
+    for engine in engines:
+        _describe(engine, " (used when --engine is not given)" if engine is default else "")
+    print_findings(findings)
+
+
+@app.command()
+def add(
+    context: typer.Context,
+    name: Name,
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="llama-server, or the folder it was built in.")
+    ],
+    as_json: options.Json = False,
+) -> None:
+    """Register a build of your own. A name that exists moves to the new path."""
+    from mtptune.launch.registry import add_engine
+
+    _report(add_engine(name, path), " is registered", as_json or context.obj)
+
+
+@app.command()
+def install(
+    context: typer.Context,
+    kind: Annotated[
+        Kind,
+        typer.Argument(
+            metavar="portable|native",
+            help="portable is a quick download that ignores most of the CPU's instructions; "
+            "native is compiled here, which takes minutes.",
+        ),
+    ],
+    as_json: options.Json = False,
+) -> None:
+    """Install llama.cpp, or reuse what is installed."""
+    from mtptune.cli.output import progress
+    from mtptune.launch.install import install_native, install_portable
+
+    with progress() as update:
+        engine = install_native(update) if kind is Kind.native else install_portable(update)
+    _report(engine, " is installed", as_json or context.obj)
+
+
+@app.command()
+def remove(context: typer.Context, name: Name, as_json: options.Json = False) -> None:
+    """Forget a build. Its files are deleted only if mtptune installed them."""
+    from mtptune.cli.output import print_json, print_line
+    from mtptune.launch.registry import remove_engine
+
+    deleted = remove_engine(name)
+    if as_json or context.obj:
+        print_json({"name": name, "deleted": str(deleted) if deleted else None})
+    else:
+        print_line(
+            f"Removed '{name}'" + (f" and deleted {deleted}." if deleted else "; no file was deleted.")
+        )
+
+
+def _findings(engines: "list[Engine]") -> "list[Finding]":
+    if not engines:
+        return []
+    from mtptune.launch.engine import engine_findings
+    from mtptune.probe.machine import probe_machine
+
+    profile = probe_machine(measure=False)
+    return [finding for engine in engines for finding in engine_findings(engine, profile)]
+
+
+def _report(engine: "Engine", remark: str, as_json: bool) -> None:
+    from mtptune.cli.output import print_findings, print_json
+
+    findings = _findings([engine])
+    if as_json:
+        print_json(engine.to_json() | {"findings": [finding.to_json() for finding in findings]})
+    else:
+        _describe(engine, remark)
+        print_findings(findings)
+
+
+def _describe(engine: "Engine", remark: str) -> None:
+    from mtptune.cli.output import print_line
+
+    devices = "unknown" if engine.devices is None else ", ".join(engine.devices) or "CPU only"
+    if engine.back_ends and engine.devices == ():
+        devices += f" (built with {' and '.join(engine.back_ends)}, but sees no GPU)"
+    isa = "unknown" if engine.caps.isa is None else " ".join(engine.caps.isa) or "baseline only"
+    rows = {
+        "path": str(engine.path),
+        "dialect": engine.caps.dialect,
+        "version": engine.version or "unknown",
+        "devices": devices,
+        "instructions": isa,
+    }
+    print_line(engine.name + remark, style="bold")
+    for label, value in rows.items():
+        print_line(f"  {label:<14}{value}")
+    print_line("")

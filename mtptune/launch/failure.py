@@ -1,0 +1,28 @@
+"""Why a server did not start or did not answer."""
+
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from mtptune.core.errors import MtptuneError
+
+Kind = Literal[
+    "out_of_memory", "load_hang", "request_hang", "crash", "rejected_flag",
+    "bad_binary", "load_error", "request_error", "context_full",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    cause: str
+    fix: str
+    code: str | None = None  # finer than `kind`, such as cuda_oom_at_load; the log fact `failure`
+
+    def to_json(self) -> dict[str, str | None]:
+        return asdict(self)
+
+
+class ServerError(MtptuneError):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.cause, failure.fix)
+        self.failure = failure

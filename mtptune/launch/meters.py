@@ -1,0 +1,133 @@
+"""Readers of GPU memory and of energy. Each gives None where the machine will not say."""
+
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from mtptune.core.text import MIB
+
+_DRM_VRAM = re.compile(r"(?m)^drm-(?:memory|resident)-((?:vram|local)\d*):\s*(\d+) ?(KiB|MiB)?")
+_DRM_CLIENT = re.compile(r"(?m)^drm-(?:pdev|client-id):\s*(\S+)")
+_UNITS = {"": 1, "KiB": 1024, "MiB": MIB}
+
+
+class Rapl:
+    """The energy of the CPU packages and their RAM. Most kernels let only root read it."""
+
+    def __init__(self, root: Path) -> None:
+        self._last: dict[Path, int] = {}
+        self._ranges: dict[Path, int] = {}
+        self._microjoules = 0
+        try:
+            for zone in (root / "sys/class/powercap").glob("intel-rapl:*"):
+                # Cores lie inside their package's count, and psys holds the packages; RAM is apart.
+                if (zone / "name").read_text().startswith(("package", "dram")):
+                    self._ranges[zone] = int((zone / "max_energy_range_uj").read_text())
+                    self._last[zone] = int((zone / "energy_uj").read_text())
+        except (OSError, ValueError):
+            self._last.clear()
+
+    def joules(self) -> float | None:
+        """A running total. The counters wrap within minutes under load, so call it more often than that."""
+        try:
+            for zone, before in self._last.items():
+                self._last[zone] = now = int((zone / "energy_uj").read_text())
+                self._microjoules += now - before + (self._ranges[zone] if now < before else 0)
+        except (OSError, ValueError):
+            return None
+        return self._microjoules / 1e6 if self._last else None
+
+
+class Nvml:
+    def __init__(self) -> None:
+        self.devices: list[Any] = []
+        self._started = False
+        self._power: dict[int, tuple[float, float, float]] = {}  # when, watts, and joules so far
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            self._started = True
+            found = (_try(pynvml.nvmlDeviceGetHandleByIndex, i) for i in range(pynvml.nvmlDeviceGetCount()))
+            self.devices = [device for device in found if device is not None]
+        self._has_counter = [
+            _try(pynvml.nvmlDeviceGetTotalEnergyConsumption, device) is not None for device in self.devices
+        ]
+
+    def close(self) -> None:
+        if self._started:
+            _try(pynvml.nvmlShutdown)
+
+    def vram_mib(self, pids: Collection[int]) -> float | None:
+        """None when none of `pids` is listed: in a container, the driver knows them by other numbers."""
+        sizes = []
+        for device in self.devices:
+            # CUDA is listed as compute, and Vulkan as graphics or as both.
+            listed = _try(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
+            listed = [*listed, *(_try(pynvml.nvmlDeviceGetGraphicsRunningProcesses, device) or [])]
+            sizes += {each.pid: each.usedGpuMemory for each in listed if each.pid in pids}.values()
+        return sum(sizes) / MIB if sizes and None not in sizes else None
+
+    def joules(self) -> float | None:
+        """A running total for all cards, idle ones too, so that every placement is charged alike."""
+        totals = [self._card_joules(index) for index in range(len(self.devices))]
+        known = [total for total in totals if total is not None]
+        return sum(known) if known and len(known) == len(totals) else None
+
+    def _card_joules(self, index: int) -> float | None:
+        if self._has_counter[index]:
+            millijoules = _try(pynvml.nvmlDeviceGetTotalEnergyConsumption, self.devices[index])
+            return None if millijoules is None else float(millijoules) / 1000
+        # Cards from before Volta report only their power.
+        milliwatts = _try(pynvml.nvmlDeviceGetPowerUsage, self.devices[index])
+        if milliwatts is None:
+            return None
+        now, watts = time.monotonic(), float(milliwatts) / 1000
+        then, watts_then, joules = self._power.get(index, (now, watts, 0.0))
+        joules += (now - then) * (watts + watts_then) / 2
+        self._power[index] = (now, watts, joules)
+        return joules
+
+
+def _try(call: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return call(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+def smi_vram_mib(pids: Collection[int]) -> float | None:
+    """For when NVML's library cannot be loaded. It starts a program, so it is too dear to poll."""
+    if not (program := shutil.which("nvidia-smi")):
+        return None
+    query = [program, "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    try:
+        table = subprocess.run(query, capture_output=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    sizes = [int(size) for pid, size in re.findall(rb"(?m)^(\d+), *(\d+)", table) if int(pid) in pids]
+    return float(sum(sizes)) if sizes else None
+
+
+def drm_vram_mib(root: Path, pids: Collection[int]) -> float | None:
+    """AMD's and Intel's drivers report each client's VRAM beside its open device file."""
+    regions: dict[tuple[str, ...], int] = {}  # several descriptors may stand for one client
+    for pid in pids:
+        with suppress(OSError):
+            for link in list((root / f"proc/{pid}/fd").iterdir()):
+                text = _drm_info(link)
+                for region, size, unit in _DRM_VRAM.findall(text):
+                    regions[*_DRM_CLIENT.findall(text), region] = int(size) * _UNITS[unit]
+    return sum(regions.values()) / MIB if regions else None
+
+
+def _drm_info(link: Path) -> str:
+    with suppress(OSError):
+        if link.readlink().parent == Path("/dev/dri"):
+            return (link.parent.with_name("fdinfo") / link.name).read_text(errors="replace")
+    return ""
