@@ -1,0 +1,67 @@
+"""The arithmetic of speculation. `acceptance` is the chance that a draft token survives, given those before it."""
+
+from dataclasses import dataclass
+
+MAX_DRAFT_LEN = 16
+
+
+def tokens_per_pass(acceptance: float, draft_len: int) -> float:
+    """The accepted run of drafts, plus the token that the model itself adds."""
+    if acceptance >= 1:
+        return draft_len + 1.0
+    return (1 - acceptance ** (draft_len + 1)) / (1 - acceptance)
+
+
+def speedup(acceptance: float, draft_len: int, overhead: float = 0.0) -> float:
+    """`overhead` is what drafting and verifying add to one pass, as a share of a plain pass."""
+    return tokens_per_pass(acceptance, draft_len) / (1 + overhead)
+
+
+def best_draft_len(acceptance: float, token_cost: float, longest: int = MAX_DRAFT_LEN) -> int:
+    """`token_cost` is the overhead of each draft token. 0 means that no speculation is fastest."""
+    return max(range(longest + 1), key=lambda length: speedup(acceptance, length, length * token_cost))
+
+
+def break_even_acceptance(draft_len: int, overhead: float) -> float | None:
+    """The acceptance below which speculation is a loss; None where it is one even at 100%."""
+    if speedup(1, draft_len, overhead) < 1:
+        return None
+    low, high = 0.0, 1.0
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if speedup(middle, draft_len, overhead) < 1 else (low, middle)
+    return low
+
+
+def token_acceptance(accepted_share: float, draft_len: int) -> float:
+    """The acceptance behind an engine's accepted / drafted figure, for drafts of a fixed length."""
+    return break_even_acceptance(draft_len, accepted_share * draft_len) or 0.0
+
+
+@dataclass(frozen=True)
+class Speculation:
+    acceptance: float
+    draft_len: int
+    overhead: float
+    tokens_per_pass: float
+    speedup: float
+    best_draft_len: int
+    best_speedup: float
+    break_even_acceptance: float | None
+
+
+def speculate(acceptance: float, draft_len: int | None, token_cost: float) -> Speculation:
+    """The outcome at `draft_len`, or at the best length where none is given."""
+    best = best_draft_len(acceptance, token_cost)
+    length = draft_len or max(best, 1)
+    overhead = length * token_cost
+    return Speculation(
+        acceptance,
+        length,
+        overhead,
+        tokens_per_pass(acceptance, length),
+        speedup(acceptance, length, overhead),
+        best,
+        speedup(acceptance, best, best * token_cost),
+        break_even_acceptance(length, overhead),
+    )
