@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from mtptune.probe.profile import Profile
 
@@ -26,8 +27,28 @@ def distance(a: Profile, b: Profile) -> float:
     )
 
 
-def nearest(profile: Profile, others: Iterable[Profile]) -> list[tuple[float, Profile]]:
-    return sorted(((distance(profile, other), other) for other in others), key=lambda pair: pair[0])
+@dataclass(frozen=True)
+class Match:
+    profile: Profile
+    distance: float
+    differences: list[str]
+
+    @property
+    def similar(self) -> bool:
+        return self.distance <= SIMILAR
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "name": self.profile.name,
+            "distance": round(self.distance, 3),
+            "similar": self.similar,
+            "differences": self.differences,
+        }
+
+
+def nearest(profile: Profile, others: Iterable[Profile]) -> list[Match]:
+    matches = (Match(other, distance(profile, other), differences(profile, other)) for other in others)
+    return sorted(matches, key=lambda match: match.distance)
 
 
 def differences(a: Profile, b: Profile) -> list[str]:

@@ -1,5 +1,6 @@
 """Reading and writing profile files, and the ones that ship with mtptune."""
 
+import os
 import reprlib
 from pathlib import Path
 from typing import Any, get_args
@@ -12,7 +13,7 @@ from mtptune.core.errors import InputError, suggest
 from mtptune.core.files import write_atomic
 from mtptune.core.findings import Finding
 from mtptune.core.yamlfile import YamlFile, read_yaml
-from mtptune.probe.profile import FORMAT, Profile, peak_gbs
+from mtptune.probe.profile import FORMAT, Profile, SharedResult, peak_gbs
 
 _HEADER = "# An mtptune hardware profile. Edit it freely; null means unknown.\n"
 
@@ -34,10 +35,7 @@ def load_profile(name_or_file: str) -> Profile:
     """A file if there is one of that name, else a bundled profile. Raises InputError."""
     bundled, path = _bundled_paths(), Path(name_or_file)
     name = name_or_file.lower().removesuffix(".yaml")
-    try:
-        is_file = path.exists() and not path.is_dir()
-    except OSError:
-        is_file = False
+    is_file = os.path.exists(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112 (these never raise)
     if not is_file and name in bundled:
         return read_profile(bundled[name])
     if is_file or path.suffix in (".yaml", ".yml", ".json") or path.name != name_or_file:
@@ -58,6 +56,19 @@ def read_profile(path: Path) -> Profile:
 
 def save_profile(profile: Profile, path: Path) -> None:
     write_atomic(path, profile_text(profile))
+
+
+def results_to_keep(path: Path) -> list[SharedResult]:
+    """Before a probe is saved over `path`: the sweeps in it, which took hours and cannot be probed again."""
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        raise InputError(f"{path} is a folder.", "Name a file, such as machine.yaml.")
+    if not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113
+        return []
+    try:
+        return read_profile(path).results
+    except InputError as error:
+        fix = "It was not overwritten. Correct it, delete it or choose another name."
+        raise InputError(error.cause, fix) from error
 
 
 def profile_text(profile: Profile) -> str:

@@ -1,0 +1,85 @@
+"""Finding GPUs: through their drivers on a live machine, and in /sys and /proc on a copied one."""
+
+from contextlib import suppress
+from typing import Any
+
+from mtptune.core.text import MIB
+from mtptune.probe.gpu_reports import amd_gpu, nvidia_gpu, parse_gpu_report
+from mtptune.probe.profile import Cpu, Gpu
+from mtptune.probe.programs import output_of
+from mtptune.probe.tree import Tree
+
+
+def find_gpus(root: Tree, cpu: Cpu, *, live: bool) -> list[Gpu]:
+    nvidia = (_from_nvml() or _from_tool("nvidia-smi", "-q", "-x")) if live else _from_nvidia_proc(root)
+    amd = _from_amdgpu(root)
+    if live and not amd:
+        amd = _from_tool("rocm-smi", "--showproductname", "--showmeminfo", "vram", "--json")
+    gpus = nvidia + amd or _built_in(cpu)
+    # Beside a card, a desktop CPU's graphics only drive a screen.
+    return [gpu for gpu in gpus if not gpu.unified] or gpus
+
+
+def _built_in(cpu: Cpu) -> list[Gpu]:
+    model = cpu.model or ""
+    if model.startswith("NVIDIA GB10"):
+        return [Gpu(name="NVIDIA GB10", vendor="nvidia", unified=True)]
+    if model.startswith("Apple M"):
+        return [Gpu(name=model, vendor="apple", unified=True)]
+    return []
+
+
+def _from_tool(program: str, *args: str) -> list[Gpu]:
+    return parse_gpu_report(output_of(program, *args) or "") or []
+
+
+def _from_nvml() -> list[Gpu]:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except (pynvml.NVMLError, OSError):
+        return []
+    try:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [_nvml_gpu(pynvml, handle) for handle in handles]
+    except (pynvml.NVMLError, UnicodeDecodeError):
+        return []
+    finally:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+
+def _nvml_gpu(nvml: Any, handle: Any) -> Gpu:
+    total_mib = free_mib = peak_gbs = None
+    with suppress(nvml.NVMLError):  # not supported where memory is unified
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+        total_mib, free_mib = memory.total // MIB, memory.free // MIB
+    with suppress(nvml.NVMLError):
+        clock_mhz = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
+        # Two transfers for each tick of the clock that NVML reports.
+        peak_gbs = round(nvml.nvmlDeviceGetMemoryBusWidth(handle) / 8 * clock_mhz * 2 / 1000, 1) or None
+    gpu = nvidia_gpu(nvml.nvmlDeviceGetName(handle), total_mib, free_mib, nvml.nvmlSystemGetDriverVersion())
+    return gpu.model_copy(update={"peak_gbs": peak_gbs})
+
+
+def _from_nvidia_proc(root: Tree) -> list[Gpu]:
+    """The driver's own files give the name but not the memory."""
+    base = root / "proc/driver/nvidia/gpus"
+    names = (base.fields(f"{address}/information").get("Model") for address in base.names())
+    return [nvidia_gpu(name, None, None, None) for name in names if name]
+
+
+def _from_amdgpu(root: Tree) -> list[Gpu]:
+    devices = [card / "device" for card in (root / "sys/class/drm").numbered("card").values()]
+    return [
+        amd_gpu(
+            device.text("product_name"),
+            device.text("device"),
+            device.number("mem_info_vram_total"),
+            device.number("mem_info_vram_used"),
+            root.text("sys/module/amdgpu/version"),
+        )
+        for device in devices
+        if device.number("mem_info_vram_total")  # only amdgpu has this file
+    ]

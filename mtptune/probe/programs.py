@@ -1,0 +1,20 @@
+"""Asking a system tool, where it is installed."""
+
+import os
+import shutil
+import subprocess
+
+from mtptune.core.text import decode
+
+
+def output_of(program: str, *args: str, timeout_s: float = 10) -> str | None:
+    """None if the tool is absent, refuses, fails or hangs."""
+    search = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/opt/rocm/bin"])
+    path = shutil.which(program, path=search)
+    if path is None:
+        return None
+    try:
+        done = subprocess.run([path, *args], stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return decode(done.stdout) if done.returncode == 0 else None
