@@ -1,0 +1,222 @@
+"""The command that a finished run recommends, ready to be exported or launched."""
+
+import os
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mtptune.core.errors import InputError, suggest
+from mtptune.core.findings import Finding
+from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
+from mtptune.flags.command import Command
+from mtptune.flags.dialect import canonical, split_flags, without_address
+from mtptune.flags.words import Flags, Words, joined
+from mtptune.launch.engine import Engine
+from mtptune.model.reader import read_model
+from mtptune.probe.match import differences
+from mtptune.probe.profile import Profile
+from mtptune.sweep.header import Header
+from mtptune.sweep.objective import WORDS
+from mtptune.sweep.result import Entry, Result
+from mtptune.sweep.run import RESULT, Run
+from mtptune.sweep.trust import check_environment, check_program, is_tuning, split_prefix
+
+_MODEL_FLAGS = ("--model", "--model-draft")
+_FILE_FLAGS = (*_MODEL_FLAGS, "--mmproj", "--lora", "--control-vector")
+_AGAIN = "Sweep again to see whether these settings still win."
+
+
+@dataclass(frozen=True)
+class Winner:
+    command: Command  # without host and port
+    caps: Capabilities  # of the dialect that was measured; no binary was asked
+    entry: Entry
+    header: Header | None
+    summary: str  # what was measured, in a sentence
+    findings: tuple[Finding, ...]
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(split_flags(self.command.args, self.caps))
+
+
+def finished(run: Run) -> Result:
+    """The run's conclusion. Raises InputError, with the next step, when it has none."""
+    if run.result:
+        return run.result
+    kind = run.header.kind if run.header else None
+    again = (
+        f"Repeat the `mtptune {kind if kind in ('bench', 'ablate') else 'sweep'}` command with the same -o"
+    )
+    if (run.folder / RESULT).exists():
+        raise InputError(" ".join(run.damage), f"{again}, which writes it again from the samples.")
+    raise InputError(
+        f"The run in {run.folder} has not finished, so it has no winner yet.",
+        f"{again} to resume it; `mtptune report {shlex.quote(str(run.folder))}` shows what it has so far.",
+    )
+
+
+def engine_record(header: Header | None, entry: Entry) -> dict[str, Any]:
+    """What the run noted about the build of `entry`; empty if nothing."""
+    engines = header.engines if header else []
+    by_path = (each for each in engines if each.get("path") in entry.argv)
+    by_name = (each for each in engines if each.get("name") == entry.engine)
+    return next(by_path, None) or next(by_name, {})
+
+
+def read_winner(run: Run, workload: str | None = None, *, program: str | None = None) -> Winner:
+    """`program` stands in for the run's own. Raises InputError for a command that is not safe to run."""
+    result = finished(run)
+    entry = _entry_for(result, workload)
+    if not entry.argv:
+        raise InputError(
+            f"The run in {run.folder} timed a server that was already up, so it holds no command.",
+            "Give `mtptune bench` the command itself, or run `mtptune sweep`.",
+        )
+    if entry.verdict == "failed":
+        raise InputError(
+            f"No configuration in {run.folder} worked.",
+            "`mtptune report` lists the failures and their causes.",
+        )
+    _check_text([*entry.argv, *entry.env.values()], run.folder)
+    engine = engine_record(run.header, entry)
+    prefix, (own_program, *args) = split_prefix(entry.argv)
+    if not Path(own_program).is_absolute() and Path(own_program).name == Path(str(engine.get("path"))).name:
+        own_program = str(engine["path"])
+    if program is None:
+        check_program(own_program, run.folder)
+    check_environment(entry.env)
+    caps = _dialect(engine, args)
+    groups = [_with_full_path(group, run.header) for group in split_flags(args, caps)]
+    inherited = run.header.environment if run.header else {}
+    env = {name: value for name, value in inherited.items() if is_tuning(name, value)} | entry.env
+    command = Command(program or own_program, joined(groups), prefix, env)
+    _check_text([*command.argv, *env.values()], run.folder)
+    findings = (*_run_findings(run, env), *_command_findings(command, groups))
+    return Winner(
+        without_address(command), caps, entry, run.header, _summary(result, entry, workload), findings
+    )
+
+
+def _entry_for(result: Result, workload: str | None) -> Entry:
+    if workload is None:
+        return result.best
+    if workload not in result.by_workload:
+        fix = suggest(workload, result.by_workload) if result.by_workload else "Leave --workload out."
+        raise InputError(f"The run has no winner for the workload '{workload}'.", fix)
+    return result.by_workload[workload]
+
+
+def _check_text(words: list[str], folder: Path) -> None:
+    try:
+        sound = not any(b"\0" in os.fsencode(word) for word in words)
+    except UnicodeError:
+        sound = False
+    if not sound:
+        raise InputError(
+            f"The command in {folder} holds a character that no command line can.",
+            "Restore the folder from a copy, or start a new run.",
+        )
+
+
+def _dialect(engine: dict[str, Any], args: list[str]) -> Capabilities:
+    """The dialect on record, or else the one that knows most of the flags."""
+    if engine.get("dialect") in DIALECTS:
+        return of_dialect(engine["dialect"])
+    return max(map(of_dialect, reversed(DIALECTS)), key=lambda caps: sum(map(caps.has, args)))
+
+
+def _with_full_path(group: Words, header: Header | None) -> Words:
+    """A pasted command may name its model relative to a folder that a service will not start in."""
+    if header is None or len(group) != 2 or canonical(group[0]) not in _MODEL_FLAGS:
+        return group
+    given = Path(group[1])
+    tail = tuple(part for part in given.parts if part != "..")
+    paths = {Path(str(model.get("path"))) for model in header.models}
+    matches = [path for path in paths if path.parts[-len(tail) :] == tail]
+    return (group[0], str(matches[0])) if len(matches) == 1 and not given.is_absolute() else group
+
+
+def _run_findings(run: Run, env: dict[str, str]) -> list[Finding]:
+    if run.header is None:
+        message = "run.json cannot be read, so the build, model and machine that were measured are unknown."
+        return [Finding("run-damaged", "warning", message, "Restore it from a copy.")]
+    return [
+        Finding(
+            "variable-left-out",
+            "warning",
+            f"{name}={value} was set during the measurement, and is not taken from a run folder.",
+            "Set it yourself if the server needs it.",
+        )
+        for name, value in run.header.environment.items()
+        if name not in env
+    ]
+
+
+def _command_findings(command: Command, groups: list[Words]) -> list[Finding]:
+    findings = []
+    for flag, *values in groups:
+        names_file = canonical(flag) in _FILE_FLAGS or flag.endswith("-file")
+        if names_file and values and not Path(values[0]).is_absolute():
+            message = f"{flag} {values[0]} is a relative path, so it depends on where the server starts."
+            findings.append(Finding("relative-path", "warning", message, "Make it absolute."))
+    kept = without_address(command).args
+    if dropped := [flag for flag, *_ in groups if flag not in kept and flag not in ("--host", "--port")]:
+        message = f"Keys and addresses are not taken from a run folder: {', '.join(dropped)} is left out."
+        findings.append(Finding("address-left-out", "warning", message, "Give it again if you need it."))
+    return findings
+
+
+def _summary(result: Result, entry: Entry, workload: str | None) -> str:
+    where = f" on {workload}" if workload else ""
+    if entry.config == result.baseline.config:
+        return f"This is the baseline: nothing was shown to beat it{where}."
+    if entry.gain is None or entry.gain_low is None or entry.gain_high is None:
+        return f"Its gain over the baseline{where} was not confirmed."
+    interval = f"95% interval {entry.gain_low:.2f} to {entry.gain_high:.2f}"
+    if entry.verdict == "no_difference":
+        return f"No measurable difference from the baseline{where} ({interval})."
+    return f"Measured at {entry.gain:.2f}x the baseline's {WORDS[result.objective]}{where} ({interval})."
+
+
+def changes_since_measured(winner: Winner, engine: Engine, here: Profile) -> list[Finding]:
+    """A warning for each thing that is no longer as it was. Raises InputError if a model is gone."""
+    files = {path: read_model(Path(path)) for path in map(winner.flags.value, _MODEL_FLAGS) if path}
+    if winner.header is None:
+        return []
+    changed = []
+    before = engine_record(winner.header, winner.entry)
+    if before.get("fingerprint") not in (None, engine.fingerprint):
+        versions = f" (version {before.get('version')} then, {engine.version} now)"
+        same_version = before.get("version") == engine.version
+        changed.append(("build-changed", f"The build {engine.path}", "" if same_version else versions))
+    for model in winner.header.models:
+        now = files.get(str(model.get("path")))
+        if now and model.get("fingerprint") not in (None, now.fingerprint):
+            changed.append(("model-changed", f"The model {now.path}", ""))
+    if hardware := differences(winner.header.profile, here):
+        changed.append(("hardware-changed", "The hardware", f" ({'; '.join(hardware)})"))
+    return [
+        Finding(name, "warning", f"{what} has changed since the measurement{how}.", _AGAIN)
+        for name, what, how in changed
+    ]
+
+
+def with_own_environment(winner: Winner) -> Winner:
+    """A variable that the run only inherited yields to the one that is set now."""
+    now = {
+        name: os.environ[name]
+        for name, value in winner.command.env.items()
+        if name not in winner.entry.env and os.environ.get(name, value) != value
+    }
+    findings = (
+        Finding(
+            "variable-changed",
+            "warning",
+            f"{name} is {value}; it was measured as {winner.command.env[name]}.",
+        )
+        for name, value in now.items()
+    )
+    command = replace(winner.command, env={**winner.command.env, **now})
+    return replace(winner, command=command, findings=(*winner.findings, *findings))
