@@ -14,12 +14,17 @@ _VALUE_BYTES = {
 
 # Every layer that has KV heads caches the whole context.
 _PLAIN = frozenset(
-    """apertus arcee arctic baichuan bailingmoe bailingmoe2 bitnet bitnet-25 bitnet-b1.58 bloom chameleon
-    chatglm codeshell command-r dbrx deci deepseek dots1 ernie4_5 ernie4_5-moe exaone falcon gemma glm4 glm4moe
-    gpt2 gptj gptneox granite granitemoe grok grovemoe hunyuan-dense hunyuan-moe internlm2 jais llama minicpm
-    minicpm3 minimax-m2 mistral3 mpt nemotron olmo olmoe openelm orion phi2 phi3 phimoe plamo qwen qwen2 qwen2moe
-    qwen2vl qwen3 qwen3moe qwen3vl qwen3vlmoe refact seed_oss smollm3 stablelm starcoder starcoder2 xverse""".split()  # noqa: SIM905
-)
+    (
+        "apertus", "arcee", "arctic", "baichuan", "bailingmoe", "bailingmoe2", "bitnet", "bitnet-25",
+        "bitnet-b1.58", "bloom", "chameleon", "chatglm", "codeshell", "command-r", "dbrx", "deci", "deepseek",
+        "dots1", "ernie4_5", "ernie4_5-moe", "exaone", "falcon", "gemma", "glm4", "glm4moe", "gpt2", "gptj",
+        "gptneox", "granite", "granitemoe", "grok", "grovemoe", "hunyuan-dense", "hunyuan-moe", "internlm2",
+        "jais", "llama", "minicpm", "minicpm3", "minimax-m2", "mistral3", "mpt", "nemotron", "olmo", "olmoe",
+        "openelm", "orion", "phi2", "phi3", "phimoe", "plamo", "qwen", "qwen2", "qwen2moe", "qwen2vl",
+        "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", "refact", "seed_oss", "smollm3", "stablelm",
+        "starcoder", "starcoder2", "xverse",
+    )
+)  # fmt: skip
 # One layer in this many is full, and the others slide. A pattern in the header comes first; 0 requires one.
 _SLIDING_PERIOD = {
     "gemma2": 2, "gemma3": 6, "gemma3n": 5, "gemma4": 0, "gpt-oss": 2, "cohere2": 4, "llama4": 4, "olmo2": 4,

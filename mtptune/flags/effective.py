@@ -1,6 +1,7 @@
-"""What the engine will really use: the settings, with its defaults filled in and `extra` taken into account."""
+"""What the engine will really use: the settings, its own defaults, and the flags in `extra`."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.settings import Settings
@@ -33,8 +34,7 @@ class Effective:
 
 def extra_values(settings: Settings, *flags: str) -> list[str]:
     """The word after each use of one of `flags` among the passed-through flags."""
-    words = settings.extra
-    return [value for word, value in zip(words, words[1:], strict=False) if _spelled(word) in flags]  # noqa: RUF007
+    return [value for word, value in pairwise(settings.extra) if _spelled(word) in flags]
 
 
 def has_extra(settings: Settings, *flags: str) -> bool:

@@ -21,7 +21,8 @@ READ_SHARE_OF_PEAK = 0.75  # what a read test gets from the DIMMs' theoretical r
 DENSE_SHARE = 0.86  # what decoding gets from a read test's rate
 MOE_LOSS_PER_DOUBLING = 0.08  # experts are small matrices, which more threads share less well
 TRELLIS_SHARE = 0.5  # unpacking these types, not reading them, is the limit
-GPU_SHARE = 0.65  # of a card's theoretical rate; assumed, not fitted
+GPU_SHARE = 0.7  # of a card's theoretical rate; assumed, not fitted
+GPU_LAYER_S = {False: 25e-6, True: 70e-6}  # launching one layer's kernels, dense and MoE; assumed
 CROSS_SOCKET_SHARE = 0.7  # assumed: reports for two sockets differ by a factor of three
 PLAIN_BUILD_SHARE = 0.4  # a build without AVX2, on a CPU that has it
 CORE_GBS = 10.0  # what one core is taken to read, where that was not measured
@@ -36,6 +37,9 @@ class Bandwidth:
     gbs: float
     source: str
     is_peak: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.gbs:.4g} GB/s ({self.source})"
 
     @property
     def read_gbs(self) -> float:
@@ -98,12 +102,12 @@ def estimate_speed(
             return replace(unknown, basis="the bandwidth of the RAM is unknown")
         least_s += host / ram.gbs
         likely_s += host / _decode_gbs(ram, model, settings, profile, caps)
-        basis.append(f"RAM at {ram.gbs:.0f} GB/s ({ram.source})")
+        basis.append(f"RAM at {ram}")
     if gpu:
         if not (card := _gpu_gbs(profile, caps)):
             return replace(unknown, basis="the bandwidth of the GPU is unknown")
         least_s += gpu / card
-        likely_s += gpu / (card * GPU_SHARE)
+        likely_s += gpu / (card * GPU_SHARE) + len(placement.gpu_blocks) * GPU_LAYER_S[model.is_moe]
         basis.append(f"GPU at {card:.0f} GB/s (theoretical peak)")
     return (
         Speed(1 / least_s, 1 / likely_s, host + gpu, placement.kind, ", ".join(basis)) if basis else unknown
@@ -118,7 +122,7 @@ def draft_token_cost(
     draft: ModelInfo | None = None,
 ) -> float:
     """What one draft token adds to a pass, as a share of a plain pass: drafting it, and verifying it."""
-    placement = place(model, settings, profile, caps, draft)
+    placement = place(model, settings, profile, caps)
     ram = ram_bandwidth(profile, settings) if profile else None
     card = _gpu_gbs(profile, caps) if profile else None
     gpu_faster = card / ram.read_gbs if card and ram else 5.0  # typical of a desktop
@@ -128,11 +132,11 @@ def draft_token_cost(
 
     plain = cost(_gb_read(model, placement, with_head=False))
     drafting = 0.0
-    if draft and drafts_from_file(settings, draft):
+    if draft and drafts_from_file(settings, model, draft):
         drafting = cost(
             _gb_read(draft, place_drafter(draft, settings, profile, caps), with_head=draft.is_mtp_drafter)
         )
-    elif drafts_from_head(settings, model, draft):
+    elif drafts_from_head(settings, model):
         # The head runs one block, and then the model's own output matrix.
         head = cost(_gb_read(model, placement, with_head=True)) - plain
         output = model.output_tensor

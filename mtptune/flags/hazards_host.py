@@ -84,8 +84,8 @@ def _load_mode(case: Situation) -> Iterator[Finding]:
         yield Finding(
             "load-mode",
             "note",
-            f"With {size_text(memory.host_weights_mib)} of weights in RAM, the load mode can change decode speed, "
-            "and the first request after a mapped load is slow.",
+            f"With {size_text(memory.host_weights_mib)} of weights in RAM, the load mode can "
+            "change decode speed, and the first request after a mapped load is slow.",
             "Compare mmap on and off with `mtptune sweep`, which discards the cold request.",
         )
 

@@ -6,7 +6,6 @@ from mtptune.core.findings import Finding
 from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.effective import extra_values, has_extra
 from mtptune.flags.memory import Memory, estimate_memory
-from mtptune.flags.repack import repacked
 from mtptune.flags.resources import VRAM_RESERVE_MIB, lock_limit_mib, offload_gpus, size_text
 from mtptune.flags.situation import Situation
 
@@ -26,7 +25,8 @@ def _lock(case: Situation) -> Iterator[Finding]:
             "warning",
             f"The locked-memory limit of {size_text(limit)} is below {weights}. "
             "mlock will fail with one warning, and the server will run unlocked.",
-            "Raise it: `ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd, or --ulimit memlock=-1 in Docker.",
+            "Raise it: `ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd, "
+            "or --ulimit memlock=-1 in Docker.",
         )
 
 
@@ -53,7 +53,8 @@ def _vram(case: Situation) -> Iterator[Finding]:
         yield Finding(
             "vram-reserve",
             "warning",
-            f"{needs}, leaving under {size_text(VRAM_RESERVE_MIB)} a card. It may load and then fail on a long prompt.",
+            f"{needs}, leaving under {size_text(VRAM_RESERVE_MIB)} a card. "
+            "It may load and then fail on a long prompt.",
             fix,
         )
 
@@ -73,7 +74,7 @@ def _ram(case: Situation) -> Iterator[Finding]:
 
 def _ram_short(case: Situation, memory: Memory, needed: float, budget: float) -> Finding:
     needs = f"about {size_text(needed)} of RAM, and the machine can spare {size_text(budget)}"
-    if case.run.repack and case.placement and repacked(case.placement.host, case.profile, case.caps):
+    if case.run.repack and case.repacks:
         how = "turns mmap off" if case.ik else "keeps a second copy of the weights"
         message = f"Repacking {how}, and repacked weights cannot be paged out. This needs {needs}."
         return Finding("repack-memory", "warning", message, "Set repack=off.")
@@ -95,7 +96,7 @@ def _repack_beside_gpu(case: Situation) -> Iterator[Finding]:
     if not (case.ik and case.settings.repack and case.on_gpu):
         return
     if case.placement and case.placement.gpu:
-        converts = bool(repacked(case.placement.host, case.profile, case.caps))
+        converts = case.repacks
     else:
         converts = bool(case.settings.cpu_moe or extra_values(case.settings, "-ot", "--override-tensor"))
     if converts:

@@ -34,7 +34,8 @@ def _tensor_types(case: Situation) -> Iterator[Finding]:
             yield Finding(
                 "tensor-type-unsupported",
                 "error",
-                f"{model.path.name} holds {', '.join(foreign)} tensors, which only {_ENGINE_NAMES[other]} reads.",
+                f"{model.path.name} holds {', '.join(foreign)} tensors, "
+                f"which only {_ENGINE_NAMES[other]} reads.",
                 f"Use --engine {other}, or another quantisation of the model.",
             )
 
@@ -45,7 +46,8 @@ def _interleaved_on_gpu(case: Situation) -> Iterator[Finding]:
         yield Finding(
             "interleaved-tensors-on-gpu",
             "warning",
-            f"{', '.join(interleaved)} tensors are laid out for a CPU. Some GPU back ends turn them into nonsense.",
+            f"{', '.join(interleaved)} tensors are laid out for a CPU. "
+            "Some GPU back ends turn them into nonsense.",
             "Read a reply before you trust the speed, or use a file without _R4 and _R8 types.",
         )
 
@@ -63,7 +65,10 @@ def _drafter_file(case: Situation) -> Iterator[Finding]:
         message = f"{draft.path.name} cannot draft for this model: {problem}."
         yield Finding("drafter-mismatch", "error", message, "Use a drafter of the model's own family.")
     implied = settings.spec is None and case.caps.dialect in ("ik-june", "mainline-9222")
-    if not implied and not drafts_from_file(settings, draft):
+    if model and model.has_mtp and draft.is_mtp_drafter:
+        message = f"The model has an MTP head of its own, so {draft.path.name} is not needed."
+        yield Finding("drafter-unused", "note", message, "Leave the file out.")
+    elif not implied and not drafts_from_file(settings, model, draft):
         kind = "mtp" if draft.is_mtp_drafter else SPECIAL_DRAFTERS.get(draft.arch, "draft")
         message = f"No speculation type uses {draft.path.name}, so it will draft nothing."
         yield Finding("drafter-unused", "warning", message, f"Set spec={kind}, or leave the file out.")
@@ -152,9 +157,7 @@ def _cache_types(case: Situation) -> Iterator[Finding]:
         message = f"ik's flash attention on a CPU aborts at its first use of a {min(unsupported)} cache."
         yield Finding("kv-type-aborts", "error", message, "Use f16, q8_0 or q6_0.")
     if case.on_gpu and run.flash_attn and len(types) > 1 and model and not model.is_mla:
-        message = (
-            f"Not every GPU build has flash attention for a {run.k_type} K cache with a {run.v_type} V cache."
-        )
+        message = f"Not every GPU build has flash attention for {run.k_type} keys with {run.v_type} values."
         yield Finding("kv-types-differ", "note", message, "Use one type for both.")
 
 

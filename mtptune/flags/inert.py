@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.effective import IK_MLA_ARCHS, NO_FLASH_ATTN_ARCHS
 from mtptune.flags.placement import place
-from mtptune.flags.repack import merge_obstacle, repacked
+from mtptune.flags.repack import merge_obstacle, pinned_outranks_repack, repackable
 from mtptune.flags.resources import no_gpu_reason
 from mtptune.flags.settings import Settings
 from mtptune.model.drafter import drafter_problem
@@ -119,9 +119,13 @@ def _mla(case: _Case) -> str | None:
 def _repack(case: _Case) -> str | None:
     if not case.model or not case.model.tensors:
         return None
-    if not repacked(case.model.tensors, case.profile, case.caps):
+    if not repackable(case.model.tensors, case.profile, case.caps):
         return f"this build has no repacked form of the model's {case.model.quant} tensors"
-    if not repacked(place(case.model, case.settings, case.profile, case.caps).host, case.profile, case.caps):
+    if pinned_outranks_repack(case.settings, case.profile, case.caps):
+        return "beside a GPU, mainline keeps weights in pinned memory and does not repack them"
+    if not repackable(
+        place(case.model, case.settings, case.profile, case.caps).host, case.profile, case.caps
+    ):
         return "only weights in RAM are repacked, and these are on the GPU"
     return None
 

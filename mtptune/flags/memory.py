@@ -112,8 +112,8 @@ def estimate_memory(
 ) -> Memory:
     model = with_overrides(model, settings)
     run = effective(settings, model, caps)
-    placement = place(model, settings, profile, caps, draft)
-    head = drafts_from_head(settings, model, draft)
+    placement = place(model, settings, profile, caps)
+    head = drafts_from_head(settings, model)
     tally = _Tally({False: _PROCESS_MIB * MIB, True: 0}, set(), settings.kv_offload is not False)
 
     tally.add_weights(placement)
@@ -121,7 +121,9 @@ def estimate_memory(
     private = float(host_weights)
     if is_mapped(model, settings, placement, caps):
         # Mainline keeps the mapped original beside each repacked copy.
-        private = tally.add(total_bytes(repacked(placement.host, profile, caps)) if run.repack else 0, False)
+        private = tally.add(
+            total_bytes(repacked(placement.host, settings, profile, caps)) if run.repack else 0, False
+        )
     compute = tally.add(_compute_bytes(model, run) * (2 if head else 1), bool(placement.gpu))
     if head and caps.family == "ik":
         compute += tally.add(mtp_output_bytes(model, run.batch), False)
@@ -138,7 +140,7 @@ def estimate_memory(
         )
     else:
         tally.add_unknown_cache(placement)
-    if draft and drafts_from_file(settings, draft):
+    if draft and drafts_from_file(settings, model, draft):
         own = place_drafter(draft, settings, profile, caps)
         host_weights += total_bytes(own.host)
         compute += tally.add(_compute_bytes(draft, run), bool(own.gpu))

@@ -8,7 +8,7 @@ from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.effective import extra_values
 from mtptune.flags.resources import uses_gpu
 from mtptune.flags.settings import Settings
-from mtptune.model.info import SPECIAL_DRAFTERS, ModelInfo, Tensor
+from mtptune.model.info import ModelInfo, Tensor
 from mtptune.probe.profile import Profile
 
 
@@ -30,16 +30,16 @@ def total_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.size_bytes for tensor in tensors)
 
 
-def drafts_from_file(settings: Settings, draft: ModelInfo | None) -> bool:
+def drafts_from_file(settings: Settings, model: ModelInfo | None, draft: ModelInfo | None) -> bool:
     if draft is None:
         return False
     if draft.is_mtp_drafter:
-        return "mtp" in settings.stages
-    return draft.arch in SPECIAL_DRAFTERS and bool(settings.stages) or "draft" in settings.stages  # noqa: RUF021
+        return "mtp" in settings.stages and not (model and model.has_mtp)
+    return any(stage != "mtp" and not stage.startswith(("ngram", "suffix")) for stage in settings.stages)
 
 
-def drafts_from_head(settings: Settings, model: ModelInfo, draft: ModelInfo | None) -> bool:
-    return "mtp" in settings.stages and model.has_mtp and not drafts_from_file(settings, draft)
+def drafts_from_head(settings: Settings, model: ModelInfo) -> bool:
+    return "mtp" in settings.stages and model.has_mtp
 
 
 def can_keep_snapshots_in_ram(caps: Capabilities) -> bool:
@@ -55,14 +55,8 @@ def expert_layers(model: ModelInfo, caps: Capabilities) -> list[int]:
     return [layer for layer in reversed(range(model.n_layers)) if layer in layers]
 
 
-def place(
-    model: ModelInfo,
-    settings: Settings,
-    profile: Profile | None,
-    caps: Capabilities,
-    draft: ModelInfo | None = None,
-) -> Placement:
-    head_in_use = drafts_from_head(settings, model, draft)
+def place(model: ModelInfo, settings: Settings, profile: Profile | None, caps: Capabilities) -> Placement:
+    head_in_use = drafts_from_head(settings, model)
     # Of the four dialects, only 9222 loads an MTP head that it will not use.
     keep_head = head_in_use or model.is_mtp_drafter or caps.dialect == "mainline-9222"
     loaded = [tensor for tensor in model.tensors if keep_head or not model.in_mtp_head(tensor)]
@@ -80,7 +74,7 @@ def place(
             tensor.layer in blocks if tensor.layer is not None else output_on_gpu and not tensor.is_lookup
         )
         kept_back = (tensor.is_expert and tensor.layer in cpu_experts) or (
-            head_in_use and model.in_mtp_head(tensor) and _head_part_in_ram(tensor, settings, model, caps)
+            head_in_use and model.in_mtp_head(tensor) and _head_part_in_ram(tensor, settings, caps)
         )
         on_gpu = next(
             (to_gpu for rule, to_gpu in rules if rule.search(tensor.name)), by_layer and not kept_back
@@ -111,9 +105,9 @@ def _offloaded(model: ModelInfo, settings: Settings, caps: Capabilities) -> tupl
     return frozenset(range(max(0, total - count + 1), total)), True
 
 
-def _head_part_in_ram(tensor: Tensor, settings: Settings, model: ModelInfo, caps: Capabilities) -> bool:
+def _head_part_in_ram(tensor: Tensor, settings: Settings, caps: Capabilities) -> bool:
     if settings.drafter_on == "hybrid":
-        return tensor.is_expert and not (model.is_recurrent and can_keep_snapshots_in_ram(caps))
+        return tensor.is_expert and not caps.has("--cpu-mtp")
     return settings.drafter_on == "cpu"
 
 

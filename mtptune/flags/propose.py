@@ -1,4 +1,4 @@
-"""The settings to start from for one model, machine and build, with a reason for each. Nothing is launched."""
+"""The settings to start from for one model, machine and build, with a reason for each."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -176,9 +176,7 @@ def _choose_speculation(plan: Plan) -> None:
     elif plan.model.is_recurrent:
         plan.leave("spec", f"{no_head} Long n-gram drafts would each need copies of the recurrent state.")
     else:
-        why = (
-            "With no drafter, n-grams guess text that repeats the context: a gain on edits, little elsewhere."
-        )
+        why = "N-grams draft text that repeats the context: a gain on edits, little change elsewhere."
         plan.choose("spec", "ngram", why)
     _choose_draft_length(plan)
 
@@ -196,7 +194,7 @@ def _choose_draft_length(plan: Plan) -> None:
         acceptance = _ACCEPTANCE.get(drafter, _ACCEPTANCE["draft"])
         cost = draft_token_cost(plan.model, plan.settings, plan.profile, plan.caps, plan.draft)
         length = max(1, best_draft_len(acceptance, cost, _LONGEST_UNMEASURED_DRAFT))
-        why = f"The best short draft by estimate, if {acceptance:.0%} of its tokens are accepted. A sweep measures it."
+        why = f"The best short draft by estimate, at an assumed {acceptance:.0%} acceptance."
         plan.choose("draft_len", length, why)
     if not plan.leave_if_inert("draft_p_min"):
         plan.choose(
@@ -207,12 +205,8 @@ def _choose_draft_length(plan: Plan) -> None:
 def _choose_batch(plan: Plan) -> None:
     ctx, ubatch = plan.settings.ctx or DEFAULT_CTX, plan.fixed.ubatch or 512
     output_mib = mtp_output_bytes(plan.model, 2048) / MIB
-    if (
-        plan.caps.family == "ik"
-        and drafts_from_head(plan.settings, plan.model, plan.draft)
-        and output_mib > 512
-    ):
-        why = f"With MTP, ik keeps a whole batch of logits in RAM: {size_text(output_mib)} at its default of 2048."
+    if plan.caps.family == "ik" and drafts_from_head(plan.settings, plan.model) and output_mib > 512:
+        why = f"With MTP, ik keeps a batch of logits in RAM: {size_text(output_mib)} at its default of 2048."
         plan.choose("batch", ubatch, why)
     else:
         plan.choose(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.dialect import render
 from mtptune.flags.inert import inert_reason
 from mtptune.flags.memory import estimate_memory
 from mtptune.flags.placement import expert_layers
@@ -32,7 +33,7 @@ def drafter_places(
         return []
     needs = {
         where: estimate_memory(model, settings.replace(drafter_on=where), profile, caps, draft)
-        for where in ("gpu", "hybrid", "cpu")
+        for where in _expressible(model, settings, caps, draft)
     }
     return [
         DrafterPlace(
@@ -40,6 +41,16 @@ def drafter_places(
         )
         for where, need in needs.items()
     ]
+
+
+def _expressible(
+    model: ModelInfo, settings: Settings, caps: Capabilities, draft: ModelInfo | None
+) -> list[str]:
+    def works(where: str) -> bool:
+        trial, path = settings.replace(drafter_on=where), str(draft.path) if draft else None
+        return "drafter_on" not in render(trial, caps, model="", draft=path, model_info=model).unsupported
+
+    return ["gpu", *filter(works, ("hybrid", "cpu"))]
 
 
 def choose_offload(plan: Plan) -> None:
@@ -80,7 +91,7 @@ def _choose_drafter_place(plan: Plan) -> None:
     if plan.model.is_moe or plan.memory().fits_vram is not False:
         return
     on_gpu = plan.memory().known_vram_mib
-    for where in ("hybrid", "cpu"):
+    for where in _expressible(plan.model, plan.settings, plan.caps, plan.draft)[1:]:
         if (memory := plan.memory(drafter_on=where)).fits_vram:
             freed = size_text(on_gpu - memory.known_vram_mib)
             plan.choose(
@@ -110,7 +121,7 @@ def _fit_vram(plan: Plan) -> None:
         layers = len(expert_layers(model, plan.caps))
         count = _first(layers, lambda number: fits(cpu_moe=number))
         if count < layers:
-            why = f"The experts of {count} layers stay in RAM: the fewest that fit the rest in VRAM with {_RESERVE}."
+            why = f"The experts of {count} layers stay in RAM, so that the rest fits with {_RESERVE}."
             plan.choose("cpu_moe", count, why)
         else:
             plan.choose(

@@ -50,7 +50,7 @@ def _verifier_on_gpu(plan: Plan) -> bool:
 
 
 def _mapped(plan: Plan) -> bool:
-    placement = place(plan.model, plan.settings, plan.profile, plan.caps, plan.draft)
+    placement = place(plan.model, plan.settings, plan.profile, plan.caps)
     return is_mapped(plan.model, plan.settings, placement, plan.caps)
 
 
@@ -73,7 +73,7 @@ def choose_threads(plan: Plan) -> None:
 
     if plan.leave_if_inert("drafter_threads"):
         return
-    if not drafts_from_file(plan.settings, plan.draft) or not cores:
+    if not drafts_from_file(plan.settings, plan.model, plan.draft) or not cores:
         plan.leave("drafter_threads", "The drafter runs on the model's threads.")
     elif plan.settings.drafter_on in ("cpu", "hybrid"):
         threads = min(plan.settings.threads or cores, 16)
@@ -116,8 +116,8 @@ def _choose_repack(plan: Plan) -> None:
     elif _relies_on_first_touch(plan):
         plan.leave("repack", f"It turns mmap off. {_FIRST_TOUCH}")
     else:
-        host = place(plan.model, plan.settings, plan.profile, plan.caps, plan.draft).host
-        count = len(repacked(host, plan.profile, plan.caps))
+        host = place(plan.model, plan.settings, plan.profile, plan.caps).host
+        count = len(repacked(host, plan.settings, plan.profile, plan.caps))
         plan.choose(
             "repack", True, f"It lays {count} tensors out for the CPU's fastest kernels, and RAM has room."
         )
@@ -139,7 +139,7 @@ def _choose_merge(plan: Plan) -> None:
 def _choose_mmap(plan: Plan) -> None:
     if plan.leave_if_inert("mmap"):
         return
-    placement = place(plan.model, plan.settings, plan.profile, plan.caps, plan.draft)
+    placement = place(plan.model, plan.settings, plan.profile, plan.caps)
     if plan.caps.family == "ik" and placement.overridden:
         plan.leave("mmap", "ik turns mmap off by itself when it keeps tensors on the CPU.")
     elif placement.overridden and plan.memory(mmap=False).fits_ram and not _relies_on_first_touch(plan):

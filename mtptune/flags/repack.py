@@ -3,14 +3,17 @@
 from collections.abc import Collection, Iterable
 
 from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.effective import has_extra
+from mtptune.flags.resources import no_gpu_reason, offload_gpus
+from mtptune.flags.settings import Settings
 from mtptune.model.info import ModelInfo, Tensor
 from mtptune.probe.profile import Profile
 
 # Type: the number of rows that are interleaved, by which the row count must divide.
 _IK_ROWS = dict.fromkeys(("Q4_0", "Q8_0", "Q8_K", "Q8_KV", "IQ4_XS", "MXFP4"), 8) | dict.fromkeys(
     (
-        "Q5_0", "Q6_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S",
-        "IQ4_NL", "IQ2_K", "IQ3_K", "IQ4_K", "IQ5_K", "IQ4_KS", "IQ5_KS", "IQ2_BN",
+        "Q5_0", "Q6_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS",
+        "IQ3_S", "IQ4_NL", "IQ2_K", "IQ3_K", "IQ4_K", "IQ5_K", "IQ4_KS", "IQ5_KS", "IQ2_BN",
     ),
     4,
 )  # fmt: skip
@@ -32,8 +35,21 @@ def build_isa(profile: Profile | None, caps: Capabilities) -> Collection[str] | 
     return caps.isa if caps.isa is not None else (profile and profile.cpu.isa) or None
 
 
-def repacked(tensors: Iterable[Tensor], profile: Profile | None, caps: Capabilities) -> list[Tensor]:
-    """Those of the host's `tensors` that repacking converts."""
+def pinned_outranks_repack(settings: Settings, profile: Profile | None, caps: Capabilities) -> bool:
+    """Beside a card, mainline prefers pinned memory for the weights in RAM."""
+    card = any(not gpu.unified for gpu in offload_gpus(profile, caps))
+    beside_card = card and not no_gpu_reason(settings, profile, caps)
+    return caps.family != "ik" and beside_card and not has_extra(settings, "--no-host")
+
+
+def repacked(
+    host: Iterable[Tensor], settings: Settings, profile: Profile | None, caps: Capabilities
+) -> list[Tensor]:
+    """Those of the tensors in RAM that repacking converts."""
+    return [] if pinned_outranks_repack(settings, profile, caps) else repackable(host, profile, caps)
+
+
+def repackable(tensors: Iterable[Tensor], profile: Profile | None, caps: Capabilities) -> list[Tensor]:
     isa = build_isa(profile, caps)
     rows, by_isa = (dict(_IK_ROWS), _IK_BY_ISA) if caps.family == "ik" else ({}, _MAINLINE_BY_ISA)
     for name, types in by_isa.items():

@@ -7,6 +7,7 @@ from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.effective import Effective, effective
 from mtptune.flags.memory import Memory, estimate_memory, is_mapped
 from mtptune.flags.placement import Placement, place
+from mtptune.flags.repack import repacked
 from mtptune.flags.resources import no_gpu_reason, uses_gpu
 from mtptune.flags.settings import Settings
 from mtptune.model.info import ModelInfo
@@ -31,7 +32,7 @@ class Situation:
 
     @cached_property
     def placement(self) -> Placement | None:
-        return self.model and place(self.model, self.settings, self.profile, self.caps, self.draft)
+        return self.model and place(self.model, self.settings, self.profile, self.caps)
 
     @cached_property
     def memory(self) -> Memory | None:
@@ -43,6 +44,11 @@ class Situation:
         if uses_gpu(self.settings, self.profile, self.caps):
             return True
         return bool(self.settings.gpu_layers) and not no_gpu_reason(self.settings, self.profile, self.caps)
+
+    @property
+    def repacks(self) -> bool:
+        """Repacking, if on, converts something."""
+        return bool(self.placement and repacked(self.placement.host, self.settings, self.profile, self.caps))
 
     @property
     def mapped(self) -> bool:

@@ -1,4 +1,7 @@
-"""The arithmetic of speculation. `acceptance` is the chance that a draft token survives, given those before it."""
+"""The arithmetic of speculation.
+
+`acceptance` is the chance that a draft token is accepted, given that those before it were.
+"""
 
 from dataclasses import dataclass
 

@@ -27,7 +27,8 @@ _EOG_TEXTS = frozenset(
     for text in (
         "<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|flush|>", "<|calls|>",
         "<end_of_turn>", "<|endoftext|>", "<|eom_id|>", "<EOT>", "_<EOT>", "<|end_of_text|>",
-        "<end_of_utterance>", "<turn|>", "<|tool_response>", "<eos>", "[EOT]", "[EOS]",
+        "<end_of_utterance>", "<turn|>", "<|tool_response>", "<eos>", "[EOT]", "[EOS]", "<|eot|>",
+        "<|user|>", "<|observation|>", "[e~[",
     )
 )  # fmt: skip
 

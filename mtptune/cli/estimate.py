@@ -1,0 +1,80 @@
+"""mtptune estimate: speed, memory, the gain from speculation and cost, without running anything."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mtptune.cli import options
+
+
+def _figure(text: str, metavar: str = "N") -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+def command(
+    model: Annotated[
+        Path | None, typer.Argument(metavar="[MODEL]", help="A GGUF file. Without one, give figures.")
+    ] = None,
+    draft: options.Draft = None,
+    engine: options.Engine = None,
+    profile: options.Profile = None,
+    assignments: options.Set = None,
+    gb_per_token: Annotated[
+        float | None, _figure("Weights read for one token, in place of a model.", "GB")
+    ] = None,
+    bandwidth_gbs: Annotated[float | None, _figure("Read bandwidth of the RAM.", "GB/S")] = None,
+    filled: Annotated[int | None, _figure("Tokens already in the context. Default: 0.", "TOKENS")] = None,
+    layers: Annotated[
+        int | None, _figure("Attention layers, to size an f16 KV cache without a model.")
+    ] = None,
+    kv_heads: Annotated[int | None, _figure("KV heads in each of those layers.")] = None,
+    head_dim: Annotated[int | None, _figure("The size of each of those heads.")] = None,
+    acceptance: Annotated[float | None, _figure("The chance that a draft token is accepted.", "0..1")] = None,
+    draft_len: Annotated[int | None, _figure("Tokens drafted for each pass.")] = None,
+    overhead: Annotated[
+        float | None, _figure("What speculation adds to a pass: 0.25 makes it a quarter longer.", "SHARE")
+    ] = None,
+    tps: Annotated[float | None, _figure("Work out costs at this speed, in place of the estimate.")] = None,
+    hourly_cost: Annotated[float | None, _figure("What the machine costs by the hour.", "PRICE")] = None,
+    watts: Annotated[float | None, _figure("Power drawn while generating.")] = None,
+    price_per_kwh: Annotated[float | None, _figure("The electricity tariff.", "PRICE")] = None,
+    hardware_price: Annotated[float | None, _figure("What the machine cost to buy.", "PRICE")] = None,
+    lifetime_years: Annotated[float | None, _figure("Years to spread that price over. Default: 3.")] = None,
+    busy_share: Annotated[
+        float | None, _figure("The share of that time spent generating. Default: 1.", "0..1")
+    ] = None,
+    rented_hourly_cost: Annotated[
+        float | None, _figure("A rented GPU's hourly price, to compare.", "PRICE")
+    ] = None,
+    rented_tps: Annotated[float | None, _figure("That GPU's speed.")] = None,
+    api_price: Annotated[
+        float | None, _figure("An API's price for a million output tokens.", "PRICE")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Estimate speed, memory, the gain from speculation and cost, without running anything."""
+    arguments = dict(locals())
+    from mtptune.cli.output import print_json
+    from mtptune.cli.plan_view import print_forecast
+    from mtptune.core.errors import InputError
+    from mtptune.flags.forecast import Figures, forecast_figures, forecast_model
+    from mtptune.flags.settings import Settings
+    from mtptune.launch.registry import find_capabilities
+    from mtptune.model.reader import read_with_drafter
+    from mtptune.probe.profiles import resolve_profile
+
+    figures = Figures.from_options(**{name: arguments[name] for name in Figures.model_fields})
+    if model:
+        fixed = Settings.from_assignments(assignments or ())
+        target, drafter = read_with_drafter(model, draft)
+        caps, _ = find_capabilities(engine)
+        forecast = forecast_model(target, resolve_profile(profile), caps, figures, draft=drafter, fixed=fixed)
+    elif draft or assignments:
+        raise InputError("--draft and --set need a model.", "Name a GGUF file.")
+    else:
+        forecast = forecast_figures(figures, lambda: resolve_profile(profile))
+    if as_json:
+        print_json(forecast.to_json())
+    else:
+        print_forecast(forecast)

@@ -1,0 +1,35 @@
+"""mtptune flags: the command line for a model on this machine, with a reason for each flag."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mtptune.cli import options
+
+
+def command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A GGUF file, or the first shard of one.")],
+    draft: options.Draft = None,
+    engine: options.Engine = None,
+    profile: options.Profile = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write the command line for a model, with a reason for each flag."""
+    from mtptune.cli.output import print_json
+    from mtptune.cli.plan_view import print_proposal
+    from mtptune.flags.propose import propose
+    from mtptune.flags.settings import Settings
+    from mtptune.launch.registry import find_capabilities
+    from mtptune.model.reader import read_with_drafter
+    from mtptune.probe.profiles import resolve_profile
+
+    fixed = Settings.from_assignments(assignments or ())
+    target, drafter = read_with_drafter(model, draft)
+    caps, program = find_capabilities(engine)
+    proposal = propose(target, resolve_profile(profile), caps, draft=drafter, fixed=fixed, program=program)
+    if as_json:
+        print_json(proposal.to_json())
+    else:
+        print_proposal(proposal)

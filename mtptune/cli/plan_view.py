@@ -1,0 +1,172 @@
+"""How `flags` and `estimate` print."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+
+from mtptune.cli.output import out, print_findings, print_line
+from mtptune.core.findings import Finding
+from mtptune.core.printable import printable
+from mtptune.core.text import MIB
+from mtptune.flags.estimate import Speed
+from mtptune.flags.forecast import Costs, Forecast
+from mtptune.flags.memory import Memory
+from mtptune.flags.propose import Proposal
+from mtptune.flags.propose_gpu import DrafterPlace
+from mtptune.flags.resources import size_text
+from mtptune.flags.speculation import Speculation
+from mtptune.report.widgets import table
+
+_FITS = {True: "yes", False: "no", None: "unknown"}
+_PLACES = {"cpu": "CPU", "split": "CPU and GPU", "gpu": "GPU"}
+
+
+def print_proposal(proposal: Proposal) -> None:
+    _print_model(proposal)
+    values = proposal.settings.given()
+    rows = [(name, _flags(proposal, name, values[name]), why) for name, why in proposal.reasons.items()]
+    _print_table(("Setting", "Flags", "Why"), rows)
+    by_reason: dict[str, list[str]] = {}
+    for name, why in proposal.left_out.items():
+        by_reason.setdefault(why, []).append(name)
+    _print_table(("Left out", "Why"), [(", ".join(names), why) for why, names in by_reason.items()])
+    _print_drafter_places(proposal.drafter_places)
+    _print_table(("Estimated", ""), [*_memory_rows(proposal.memory), *_speed_rows(proposal.speed)])
+    _print_findings(proposal.findings)
+    print_line(str(proposal.command), style="bold")
+
+
+def print_forecast(forecast: Forecast) -> None:
+    proposal = forecast.proposal
+    rows = _speed_rows(forecast.speed) if forecast.speed else []
+    if proposal:
+        _print_model(proposal)
+        rows += [("Context", f"{proposal.settings.ctx:,} tokens"), *_memory_rows(proposal.memory)]
+    if forecast.kv_kib_per_token is not None:
+        rows.append(("KV cache a token", f"{forecast.kv_kib_per_token:,.5g} KiB"))
+    _print_table(("Estimated", ""), rows)
+    if len(forecast.options) > 1:
+        options = [
+            (
+                _PLACES[each.speed.placement] + (" (proposed)" if each.proposed else ""),
+                _tps(each.speed.ceiling_tps),
+                _tps(each.speed.decode_tps),
+                _size(each.memory.ram_mib),
+                _size(each.memory.vram_mib),
+                _FITS[each.memory.fits],
+            )
+            for each in forecast.options
+        ]
+        _print_table(("Placement", "Ceiling>", "Likely>", "RAM>", "VRAM>", "Fits"), options)
+    _print_drafter_places(forecast.drafter_places)
+    _print_speculation(forecast)
+    _print_table(("A million tokens", "Amount>"), _cost_rows(forecast.costs))
+    _print_findings(forecast.findings)
+
+
+def _print_model(proposal: Proposal) -> None:
+    model = proposal.model
+    facts = ", ".join([model.arch, *model.traits, model.quant, size_text(model.size_bytes / MIB)])
+    out.print(printable(f"{model.name} ({facts}) on {proposal.dialect}\n"), style="bold")
+
+
+def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        out.print(table(headings, rows))
+        out.print()
+
+
+def _print_findings(findings: Iterable[Finding]) -> None:
+    if findings:
+        print_findings(findings)
+        out.print()
+
+
+def _flags(proposal: Proposal, name: str, value: object) -> str:
+    if words := proposal.words.get(name):
+        # A drafter's whole path is in the command below; here it would crowd out the reasons.
+        shown = [
+            "FILE" if before == "-md" else word for before, word in zip(("", *words), words, strict=False)
+        ]
+        return shlex.join(shown)
+    return f"({str(value).lower()}: {'no flag needed' if name in proposal.words else 'not passed'})"
+
+
+def _size(mib: float | None) -> str:
+    return "unknown" if mib is None else size_text(mib)
+
+
+def _tps(tps: float | None) -> str:
+    return "unknown" if tps is None else f"{tps:,.{1 if tps >= 1 else 2}f} tok/s"
+
+
+def _speed_rows(speed: Speed) -> list[tuple[str, str]]:
+    read = f"{speed.gb_per_token:.3g} GB a token"
+    if speed.decode_tps is None:
+        return [("Decode speed", f"unknown: {speed.basis} ({read})")]
+    return [
+        ("Ceiling", f"{_tps(speed.ceiling_tps)}: {read} from {speed.basis}"),
+        ("Likely decode", f"{_tps(speed.decode_tps)} without speculation"),
+    ]
+
+
+def _memory_rows(memory: Memory) -> list[tuple[str, str]]:
+    def use(needed: float | None, budget: float | None) -> str:
+        return _size(needed) + (f" of {size_text(budget)} usable" if budget is not None else "")
+
+    parts = [f"weights {_size(memory.weights_mib)}", f"KV cache {_size(memory.kv_mib)}"]
+    optional = {
+        "recurrent state": memory.state_mib,
+        "drafter": memory.drafter_mib,
+        "compute": memory.compute_mib,
+    }
+    parts += [f"{name} {size_text(mib)}" for name, mib in optional.items() if mib]
+    rows = [("Memory", ", ".join(parts))]
+    if memory.unified:
+        both = None if memory.ram_mib is None or memory.vram_mib is None else memory.ram_mib + memory.vram_mib
+        rows.append(("Unified RAM", use(both, memory.ram_budget_mib)))
+    else:
+        rows.append(("RAM", use(memory.ram_mib, memory.ram_budget_mib)))
+        if memory.placement != "cpu":
+            rows.append(("VRAM", use(memory.vram_mib, memory.vram_budget_mib)))
+    return [*rows, ("Fits", _FITS[memory.fits])]
+
+
+def _print_drafter_places(places: list[DrafterPlace]) -> None:
+    rows = [(place.drafter_on, _size(place.vram_mib), _size(place.frees_mib)) for place in places]
+    _print_table(("drafter_on", "VRAM>", "Frees>"), rows)
+
+
+def _print_speculation(forecast: Forecast) -> None:
+    cases = [forecast.speculation] if forecast.speculation else forecast.by_acceptance
+    if not cases:
+        return
+    headings = ("Acceptance>", "Draft>", "Tokens a pass>", "Speedup>", "Break-even>", "Best draft")
+    out.print(table(headings, [_speculation_row(case) for case in cases]))
+    cost = cases[0].overhead / cases[0].draft_len
+    likely = f" Likely decode with it: {_tps(forecast.speculative_tps)}." if forecast.speculative_tps else ""
+    out.print(f"Each draft token adds {cost:.0%} to a pass ({forecast.overhead_basis}).{likely}\n")
+
+
+def _speculation_row(case: Speculation) -> tuple[str, ...]:
+    return (
+        f"{case.acceptance:.0%}",
+        str(case.draft_len),
+        f"{case.tokens_per_pass:.2f}",
+        f"{case.speedup:.2f}x",
+        "never" if case.break_even_acceptance is None else f"{case.break_even_acceptance:.0%}",
+        f"{case.best_draft_len} ({case.best_speedup:.2f}x)" if case.best_draft_len else "none",
+    )
+
+
+def _cost_rows(costs: Costs) -> list[tuple[str, str]]:
+    prices = {
+        "Electricity": costs.energy,
+        "Hardware": costs.hardware,
+        "By the hour": costs.hourly if costs.hourly != costs.total else None,
+        f"This machine at {_tps(costs.at_tps)}": costs.total,
+        "Rented GPU": costs.rented,
+        "API": costs.api,
+    }
+    energy = [] if costs.kwh is None else [("Energy", f"{costs.kwh:,.2f} kWh")]
+    money = [(name, price) for name, price in prices.items() if price is not None]
+    return [*energy, *((name, f"{price:,.{4 if 0 < price < 0.1 else 2}f}") for name, price in money)]
