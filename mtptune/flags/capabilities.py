@@ -21,7 +21,8 @@ _SPEC_TYPES = {
 # ik parses these although its help leaves them out: some always, the rest in a build without a GPU.
 _UNLISTED_IN_IK = (
     "--gpu-layers", "--gpu-layers-draft", "--split-mode", "--tensor-split", "--device", "--device-draft",
-    "--main-gpu", "--max-gpu", "--offload-policy", "--no-offload-only-active-experts",
+    "--main-gpu", "--max-gpu", "--offload-policy", "--no-offload-only-active-experts", "--alias", "--peg",
+    "--fused-delta-net", "--rope-cache", "--swa-compress",
 )  # fmt: skip
 
 _NAME = r"--?[A-Za-z][\w.-]*"

@@ -1,4 +1,7 @@
-"""Settings to a command line and back, in any dialect. The mapping is in `table`, `stages` and `drafter_flags`."""
+"""Settings to a command line and back, in any dialect.
+
+The mapping itself is in `table`, `stages` and `drafter_flags`.
+"""
 
 from mtptune.flags.catalogue import canonical
 from mtptune.flags.reading import Parsed, read_settings

@@ -1,14 +1,12 @@
 """Where the drafter runs and on how many threads, to and from flags."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.table import ALL_LAYERS
 from mtptune.flags.words import Flags, Words
-
-if TYPE_CHECKING:
-    from mtptune.model.info import ModelInfo
+from mtptune.model.info import ModelInfo
 
 _EXPERTS = r"ffn_.*_exps"
 # The anchor and the brackets tell our own rule from a user's override of an ordinary layer.
@@ -19,27 +17,29 @@ class Inexpressible(Exception):
     """The build has no flags for a setting; the message says why."""
 
 
-def _rule(model: "ModelInfo | None", buffer: str, tensors: str = "") -> Words:
+def _rule(model: ModelInfo | None, buffer: str, tensors: str = "") -> Words:
     if model is None or not model.mtp_layers:
         raise Inexpressible("the model's MTP block is not known")
     layers = "|".join(map(str, model.mtp_layers))
     return ("-ot", rf"^blk\.({layers})\.{tensors}={buffer}")
 
 
-def write_head_place(place: str, caps: Capabilities, model: "ModelInfo | None") -> list[Words]:
+def write_head_place(place: str, caps: Capabilities, model: ModelInfo | None) -> list[Words]:
     """For an MTP head inside the model. `hybrid` computes on the GPU and keeps the bulky parts in RAM."""
     if place == "gpu":
         return []
-    if caps.has("--cpu-mtp"):
-        return [("--cpu-mtp",), *([_rule(model, caps.gpu_buffer or "CUDA0")] if place == "hybrid" else [])]
+    recurrent = model is not None and model.is_recurrent
+    if caps.has("--cpu-mtp") and place == "cpu":
+        return [("--cpu-mtp",)]
+    if caps.has("--cpu-mtp") and recurrent:
+        return [("--cpu-mtp",), _rule(model, caps.gpu_buffer or "CUDA0")]
     mode = caps.spelling("--spec-ckpt-mode")
-    snapshots: list[Words] = [(mode, "cpu")] if mode and model and model.is_recurrent else []
+    snapshots: list[Words] = [(mode, "cpu")] if mode and recurrent else []
     if place == "cpu":
         return [_rule(model, "CPU"), *snapshots]
-    groups = snapshots if model and not model.is_moe else [_rule(model, "CPU", _EXPERTS), *snapshots]
-    if not groups:
+    if not snapshots and model and not model.is_moe:
         raise Inexpressible("the head has no experts, and no flag moves its rollback state alone")
-    return groups
+    return snapshots or [_rule(model, "CPU", _EXPERTS)]
 
 
 def read_head_place(flags: Flags, caps: Capabilities) -> str | None:
@@ -48,10 +48,10 @@ def read_head_place(flags: Flags, caps: Capabilities) -> str | None:
         back_on_gpu = any(flags.take("-ot", rule[0]) for rule in rules if rule["buffer"] != "CPU")
         return "hybrid" if back_on_gpu else "cpu"
     rule = next((rule for rule in rules if rule["buffer"] == "CPU" and flags.take("-ot", rule[0])), None)
+    if rule and rule["experts"]:
+        return "hybrid"
     snapshots = caps.family == "ik" and flags.take("--spec-ckpt-mode", "cpu")
-    if rule:
-        return "hybrid" if rule["experts"] else "cpu"
-    return "hybrid" if snapshots else None
+    return "cpu" if rule else "hybrid" if snapshots else None
 
 
 def write_file_place(place: str, caps: Capabilities, *, is_mtp: bool) -> list[Words]:

@@ -32,11 +32,11 @@ class Parsed:
 
 
 def read_settings(command: Command, caps: Capabilities) -> Parsed:
-    """What the command asks of this build. A flag of another dialect stays in `extra`; `review` translates."""
+    """What the command asks of this build. Flags of another dialect stay in `extra`."""
     flags = Flags(split_flags(command.args, caps))
     model, draft = flags.value("-m"), flags.value("-md")
     flags.drop("-m", "-md")
-    values = _read_table(flags, caps)
+    values = read_table(flags, caps)
     values |= _read_speculation(flags, caps, has_file=draft is not None)
     prefix = _read_numa(command.prefix, values)
     if caps.family == "mainline" and places_weights(values):
@@ -51,7 +51,7 @@ def _valid(values: dict[str, Any]) -> bool:
         return False
 
 
-def _read_table(flags: Flags, caps: Capabilities) -> dict[str, Any]:
+def read_table(flags: Flags, caps: Capabilities) -> dict[str, Any]:
     last_use = {canonical(group[0]): index for index, group in enumerate(flags.groups)}
     found = [(row, read) for row in rows_for(caps) if row.flags and (read := _match(row, flags))]
     values: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """From settings to a command line."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mtptune.core.findings import Finding
 from mtptune.flags import drafter_flags
@@ -11,11 +11,9 @@ from mtptune.flags.command import Command
 from mtptune.flags.drafter_flags import Inexpressible
 from mtptune.flags.settings import Settings
 from mtptune.flags.stages import Stage, can_write, chain_problem, option_of, parse_stages, write_stages
-from mtptune.flags.table import ANY, TABLE_SETTINGS, rows_for
+from mtptune.flags.table import TABLE_SETTINGS, write_values
 from mtptune.flags.words import Flags, Words, joined, split_flags
-
-if TYPE_CHECKING:
-    from mtptune.model.info import ModelInfo
+from mtptune.model.info import ModelInfo
 
 STAGE_SETTINGS = {"draft_len": "n_max", "draft_p_min": "p_min"}
 _DRAFTER_SETTINGS = ("drafter_on", "drafter_threads")
@@ -36,7 +34,7 @@ def render(
     model: str,
     draft: str | None = None,
     program: str = "llama-server",
-    model_info: "ModelInfo | None" = None,
+    model_info: ModelInfo | None = None,
 ) -> Rendered:
     """The command for these settings, without host and port. `model_info` is needed to place an MTP head."""
     writer = _Writer(settings, caps, draft, model_info)
@@ -61,7 +59,7 @@ def places_weights(values: dict[str, Any]) -> str | None:
 
 class _Writer:
     def __init__(
-        self, settings: Settings, caps: Capabilities, draft: str | None, model: "ModelInfo | None"
+        self, settings: Settings, caps: Capabilities, draft: str | None, model: ModelInfo | None
     ) -> None:
         self.settings, self.caps, self.draft, self.model = settings, caps, draft, model
         self.pending = settings.given()
@@ -117,17 +115,13 @@ class _Writer:
         return ("numactl", *(word for words in options.values() for word in words)) if options else ()
 
     def write_table(self) -> None:
-        left = {name: self.pending[name] for name in TABLE_SETTINGS if name in self.pending}
-        for row in rows_for(self.caps):
-            matches = all(name in left and value in (ANY, left[name]) for name, value in row.values.items())
-            if row.read_only or not matches:
-                continue
-            first, *others = row.values
-            self._add(first, [tuple(word.format(left[first]) for word in group) for group in row.flags])
+        written = write_values(self.pending, self.caps)
+        for (first, *others), groups in written:
+            self._add(first, groups)
             self.by_setting |= dict.fromkeys(others, self.by_setting[first])
-            left = {name: value for name, value in left.items() if name not in row.values}
-        for name in left:
-            self._refuse(name, "it has no flag for that")
+        for name in TABLE_SETTINGS:
+            if name in self.pending and not any(name in names for names, _ in written):
+                self._refuse(name, "it has no flag for that")
 
     def write_speculation(self) -> None:
         stages = self._stages()
@@ -210,7 +204,7 @@ class _Writer:
         return drafter_flags.write_head_place(value, self.caps, self.model)
 
     def stop_refitting(self) -> None:
-        """Mainline would otherwise change a placement, or the context, to suit the VRAM free at each launch."""
+        """Mainline would otherwise change a placement, or the context, to suit the free VRAM."""
         name = places_weights({name: self.pending.get(name) for name in self.by_setting})
         if name and self.caps.family == "mainline" and self.caps.has("--fit") and "--fit" not in self.extra:
             self._add(name, [("--fit", "off")])

@@ -79,8 +79,10 @@ TABLE = (
     _row("flash_attn", False, "-no-fa"),
     _row("flash_attn", False),
     _row("flash_attn", True, "-fa auto", "ik", read=True),
-    *(_row("flash_attn", True, f"-fa {word}", read=True) for word in ("1", "true", "enabled")),
-    *(_row("flash_attn", False, f"-fa {word}", read=True) for word in ("0", "false", "disabled")),
+    _row("flash_attn", True, "-fa 1", read=True),
+    _row("flash_attn", False, "-fa 0", read=True),
+    *(_row("flash_attn", True, f"-fa {word}", "mainline", read=True) for word in ("true", "enabled")),
+    *(_row("flash_attn", False, f"-fa {word}", "mainline", read=True) for word in ("false", "disabled")),
     _row("mla", ANY, "-mla {}"),
     *(
         _row("kv_type", name, f"-ctk {name}, -ctv {name}", "ik" if name in _IK_ONLY_KV_TYPES else None)
@@ -98,6 +100,19 @@ TABLE_SETTINGS = tuple(dict.fromkeys(name for row in TABLE for name in row.value
 
 def rows_for(caps: Capabilities) -> list[Row]:
     return [row for row in TABLE if row.fits(caps)]
+
+
+def write_values(values: Mapping[str, Any], caps: Capabilities) -> list[tuple[tuple[str, ...], list[Words]]]:
+    """The flags for each setting, or group of settings, that the build can express."""
+    left = {name: value for name, value in values.items() if name in TABLE_SETTINGS}
+    written = []
+    for row in rows_for(caps):
+        matches = all(name in left and value in (ANY, left[name]) for name, value in row.values.items())
+        if matches and not row.read_only:
+            first, *_ = (left.pop(name) for name in row.values)
+            flags = [tuple(word.format(first) for word in group) for group in row.flags]
+            written.append((tuple(row.values), flags))
+    return written
 
 
 def kv_types(caps: Capabilities) -> list[str]:
