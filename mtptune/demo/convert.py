@@ -1,10 +1,14 @@
-"""Writing a Llama or Granite MoE checkpoint as a Q8_0 GGUF file, one tensor in memory at a time."""
+"""Writing a Llama or Granite MoE checkpoint as a Q8_0 GGUF file, one tensor in memory at a time.
+
+Granite is written as `ernie4_5-moe`, which is the same network once Granite's four multipliers are folded
+into its weights. ik_llama.cpp loads `granitemoe` but adds up its residuals wrongly, and writes nonsense.
+"""
 
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,11 +36,16 @@ class _Tensor:
     shape: tuple[int, ...]
     source: Stored
     arrange: Callable[[Array], Array] = np.asarray
+    scale: float = 1.0
+
+    @property
+    def role(self) -> str:
+        return self.name.split(".")[-2]
 
     @property
     def quantised(self) -> bool:
         # Rounding a router would change which experts are chosen.
-        return len(self.shape) > 1 and "ffn_gate_inp" not in self.name
+        return len(self.shape) > 1 and self.role != "ffn_gate_inp"
 
     @property
     def layout(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -47,12 +56,13 @@ class _Tensor:
     def encode(self) -> Array:
         values = self.arrange(self.source.open())
         if not self.quantised:
-            return to_float32(values)
+            return to_float32(values) * self.scale
         rows = values.reshape(-1, self.shape[-1])
         encoded = np.empty((len(rows), self.layout[0][-1]), np.uint8)
         step = max(1, _VALUES_PER_CHUNK // self.shape[-1])
         for first in range(0, len(rows), step):
-            encoded[first : first + step] = gguf.quantize(to_float32(rows[first : first + step]), _Q8_0)
+            chunk = slice(first, first + step)
+            encoded[chunk] = gguf.quantize(to_float32(rows[chunk]) * self.scale, _Q8_0)
         return encoded
 
 
@@ -61,13 +71,17 @@ def convert(files: Mapping[str, Path], target: Path, name: str, advance: Callabl
     config, options, tokenizer = (json.loads(files[file].read_bytes()) for file in FILES[:3])
     arch = _ARCHITECTURES[config["model_type"]]
     tensors = list(_plan(read_index(files["model.safetensors"]), arch, config))
+    is_granite = arch == gguf.MODEL_ARCH.GRANITE_MOE
+    if is_granite:
+        arch, scales = gguf.MODEL_ARCH.ERNIE4_5_MOE, _granite_scales(config)
+        tensors = [replace(tensor, scale=scales.get(tensor.role, 1.0)) for tensor in tensors]
     with closing(gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[arch])) as writer:
         writer.add_name(name)
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_shape(writer, config)
-        if arch == gguf.MODEL_ARCH.GRANITE_MOE:
-            _add_granite_moe(writer, config)
+        if is_granite:
+            _add_experts(writer, config)
         add_vocabulary(writer, config["vocab_size"], tokenizer, options)
         _write(writer, tensors, advance)
 
@@ -102,13 +116,27 @@ def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
 
 
-def _add_granite_moe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+def _add_experts(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_expert_count(config["num_local_experts"])
     writer.add_expert_used_count(config["num_experts_per_tok"])
-    writer.add_attention_scale(config["attention_multiplier"])
-    writer.add_embedding_scale(config["embedding_multiplier"])
-    writer.add_residual_scale(config["residual_multiplier"])
-    writer.add_logit_scale(config["logits_scaling"])
+    writer.add_expert_feed_forward_length(config["intermediate_size"])
+    writer.add_leading_dense_block_count(0)
+    writer.add_interleave_moe_layer_step(1)
+
+
+def _granite_scales(config: dict[str, Any]) -> dict[str, float]:
+    if not config["tie_word_embeddings"]:
+        raise ValueError("its output matrix is separate, which mtptune does not convert")
+    head_width = config["hidden_size"] // config["num_attention_heads"]
+    return {
+        "token_embd": config["embedding_multiplier"],
+        # The embedding is the output matrix too, where its multiplier must be taken out again.
+        "output_norm": 1 / (config["embedding_multiplier"] * config["logits_scaling"]),
+        # The engine divides attention scores by this root; Granite uses its multiplier instead.
+        "attn_q": config["attention_multiplier"] * math.sqrt(head_width),
+        "attn_output": config["residual_multiplier"],
+        "ffn_down_exps": config["residual_multiplier"],
+    }
 
 
 def _plan(index: dict[str, Stored], arch: gguf.MODEL_ARCH, config: dict[str, Any]) -> Iterator[_Tensor]:

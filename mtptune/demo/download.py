@@ -1,7 +1,10 @@
 """Fetching a publisher's files from the Hugging Face Hub."""
 
 import io
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, Offl
 from huggingface_hub.utils.tqdm import tqdm
 
 from mtptune.core.errors import MtptuneError
+from mtptune.core.progress import Progress, silent
 
 
 def cached_file(repo: str, filename: str) -> Path | None:
@@ -19,10 +23,15 @@ def cached_file(repo: str, filename: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
-def download_file(repo: str, filename: str, folder: Path, advance: Callable[[float], None]) -> Path:
+def download_file(repo: str, filename: str, folder: Path, progress: Progress) -> Path:
     """Into `folder` rather than the Hub's cache, where gigabytes would stay after the conversion."""
+    step = f"Downloading {repo.partition('/')[2]}"
+    progress(step, 0.0)
+    # The weights are all but a few MiB, so they alone move the bar.
+    bar = _bar(partial(progress if filename.endswith(".safetensors") else silent, step))
     try:
-        return Path(hf_hub_download(repo, filename, local_dir=folder, tqdm_class=_bar(advance)))
+        with _retries_shown(partial(progress, f"{step}: no answer yet, trying again", None)):
+            return Path(hf_hub_download(repo, filename, local_dir=folder, tqdm_class=bar))
     except (HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled, httpx2.HTTPError) as error:
         raise _unreachable(repo, error) from error
     except (OSError, RuntimeError) as error:
@@ -30,6 +39,23 @@ def download_file(repo: str, filename: str, folder: Path, advance: Callable[[flo
             raise
         # The Hub reports a short transfer as an OSError without a number, and Xet its own as RuntimeError.
         raise _unreachable(repo, error) from error
+
+
+@contextmanager
+def _retries_shown(show: Callable[[], None]) -> Iterator[None]:
+    """The Hub's client logs two lines for every retry, which would bury our one message."""
+
+    def divert(record: logging.LogRecord) -> bool:
+        if record.getMessage().startswith("Retrying"):
+            show()
+        return record.levelno != logging.WARNING
+
+    logger = logging.getLogger("huggingface_hub.utils._http")
+    logger.addFilter(divert)
+    try:
+        yield
+    finally:
+        logger.removeFilter(divert)
 
 
 def _unreachable(repo: str, error: BaseException) -> MtptuneError:

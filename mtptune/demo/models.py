@@ -79,19 +79,13 @@ def _make(sample: Sample, work: Path, progress: Progress) -> Path:
     files = {file: found for file in FILES if (found := cached_file(sample.repo, file))}
     download_mib = 0 if "model.safetensors" in files else sample.download_mib
     require_space(work.parent, download_mib + sample.gguf_mib, sample.title)
-    step = f"Downloading {sample.title}"
-    for file in FILES:
-        if file not in files:
-            progress(step, 0.0)
-            # The weights are all but a few MiB, so they alone move the bar.
-            advance = partial(progress if file == "model.safetensors" else silent, step)
-            files[file] = download_file(sample.repo, file, work, advance)
+    files |= {file: download_file(sample.repo, file, work, progress) for file in FILES if file not in files}
     target = work / "model.gguf"
     try:
         convert(files, target, sample.title, partial(progress, f"Converting {sample.title} to GGUF"))
     except (ValueError, LookupError) as error:
         raise MtptuneError(
             f"Cannot convert {sample.repo}: {error}.",
-            "Run the same command again; if it fails again, use a GGUF file of your own with `mtptune sweep`.",
+            "Run the same command again, or give `mtptune sweep` a GGUF file of your own.",
         ) from error
     return target

@@ -70,7 +70,7 @@ async def _install(prefix: Path, final: Path, cache: Path) -> None:
         alternative_target_prefix=final,
         cache_dir=cache / "packages",
         execute_link_scripts=False,
-        reporter=_Reporter(records),
+        reporter=_Reporter(records),  # type: ignore[abstract]  # The hooks left out do nothing by default.
     )
 
 

@@ -37,10 +37,11 @@ def write_mtp_model(path):
     _add_shape(writer)
     n_vocab = _add_vocabulary(writer, rng)
     for name, values in _tensors(rng, n_vocab):
+        # Only the faint matrices can be repacked, so that repacking does not change the first word.
         if ".ffn_" in name:
             kind = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(name, gguf.quants.quantize(values, kind), raw_dtype=kind)
-        elif values.ndim == 2 and "conv1d" not in name:
+        elif name == "token_embd.weight":
             writer.add_tensor(name, values.astype(np.float16))
         else:
             writer.add_tensor(name, values.astype(np.float32))
