@@ -8,7 +8,7 @@ from typing import Any
 
 from mtptune.core.findings import Finding
 from mtptune.launch.failure import Failure, Kind
-from mtptune.launch.log import read_log
+from mtptune.launch.log import drafts, read_log, weights_mib
 
 Facts = Mapping[str, Any]
 
@@ -200,6 +200,7 @@ def _signal_name(returncode: int | None) -> str | None:
 def _quote(line: str) -> str:
     """A log line without its time stamp and thread id."""
     bare = re.sub(r"^[\d.]+ [IWED] |tid=\S+ timestamp=\d+ ?", "", " ".join(line[:2000].split()))
+    bare = re.sub(r"^(\S+: )\1+", r"\1", bare)  # threads that fail together print over each other
     return bare[:300].rstrip(" .|")
 
 
@@ -226,24 +227,15 @@ def _out_of_memory(code: str, facts: Facts) -> tuple[Kind, str, str]:
     if memory == "RAM" or facts.get("gpus") == 0:
         fix = _LESS_RAM
     elif facts.get("loaded"):
-        fix = "Long prompts need scratch VRAM beyond the sizes printed at load. Leave 1 GiB more free: " + (
-            "lower ubatch or ctx, or keep more of the model in RAM."
-        )
+        fix = f"Long prompts need more VRAM than the sizes printed at load; leave about 1 GiB free. {fix}"
     elif copies > 1:
-        rebuild = f"The compute buffers are held {copies} times (n_copies={copies}): build with " + (
-            "-DGGML_SCHED_MAX_COPIES=1."
+        rebuild = (
+            f"Buffers are held {copies} times (n_copies={copies}): build with -DGGML_SCHED_MAX_COPIES=1."
         )
         # No change of context explains a buffer larger than all the weights on the GPUs.
-        absurd = (size or 0) > (_weights_mib(facts)[1] or float("inf"))
+        absurd = (size or 0) > (weights_mib(facts)[1] or float("inf"))
         fix = rebuild if absurd else f"{fix} {rebuild}"
     return "out_of_memory", what, fix
-
-
-def _weights_mib(facts: Facts) -> tuple[float, float]:
-    """In RAM, and on GPUs."""
-    buffers = facts.get("model_buffers_mib") or {}
-    ram = sum(size for name, size in buffers.items() if re.search(r"^CPU|_Host$|^AMX", name))
-    return ram, sum(buffers.values()) - ram
 
 
 # A fact that is set, and the warning that it calls for. {} is the fact's value.
@@ -253,6 +245,8 @@ _WARNINGS = (
     ("mla_forced_off", "mla-not-in-effect", "MLA was asked for, but this model has none.", "Drop -mla."),
     ("speculation_lost", "spec-not-in-effect", "The engine dropped speculation: {}.",
      "Pass -np 1, and check that the model supports this kind of speculation."),
+    ("draft_vocabulary_differs", "draft-vocabulary", "The draft model's vocabulary is not the model's.",
+     "Use a drafter from the same family, or n-gram speculation."),
     ("gpu_init_error", "gpu-not-started", "The GPU back end did not start: {}.", "Check the driver."),
     ("unknown_device", "unknown-device", "The engine has no device '{}'.", "Correct -dev."),
     ("huge_pages_failed", "huge-pages-not-in-effect", "-thp had no effect: too few huge pages are reserved.",
@@ -277,7 +271,7 @@ def _turned_off(facts: Facts) -> Iterator[Finding]:
             "Raise it with `ulimit -l`, LimitMEMLOCK= in systemd, or `--ulimit memlock=-1` in Docker.",
         )
     if facts.get("gpu_support") is False:
-        message = "GPU layers were asked for, but the build has no usable GPU and ran on the CPU."
+        message = "The build has no usable GPU, so it ignored the GPU layer flags and ran on the CPU."
         yield Finding("gpu-layers-not-in-effect", "warning", message, "Use a build with a GPU back end.")
     for fact, name, message, fix in _WARNINGS:
         if facts.get(fact) and facts[fact] != "none":  # `-dev none` is how ik is told to use no GPU
@@ -285,7 +279,7 @@ def _turned_off(facts: Facts) -> Iterator[Finding]:
 
 
 def _placement(facts: Facts) -> Iterator[Finding]:
-    ram, vram = _weights_mib(facts)
+    ram, vram = weights_mib(facts)
     done, layers = facts.get("layers_offloaded") or (0, None)
     if done == layers and ram > vram > 0:
         message = (
@@ -297,20 +291,17 @@ def _placement(facts: Facts) -> Iterator[Finding]:
         message = f"Repacking holds {buffers['CPU_REPACK']:,.0f} MiB in RAM beside the mapped file."
         yield Finding("repack-second-copy", "note", message, "If RAM is short, pass --no-repack.")
     slots, total, each = facts.get("slots") or 1, facts.get("n_ctx"), facts.get("n_ctx_slot")
-    if slots > 1 and total and each:
-        shared = facts.get("kv_unified") or each >= total
-        message = (
-            f"{slots} slots share one context of {total:,} tokens, so parallel requests can fill it together."
-            if shared
-            else f"{slots} slots divide the context of {total:,} tokens, so each request gets {each:,}."
-        )
+    if slots > 1 and each:
+        message = f"Each of {slots} slots holds up to {each:,} tokens, and they may share that room."
+        if facts.get("kv_unified"):
+            message = f"{slots} slots share one context, so parallel requests can fill it together."
+        elif total and each < total:
+            message = f"{slots} slots divide the context of {total:,} tokens, so each request gets {each:,}."
         yield Finding("slots-share-context", "note", message, "For a single user, pass -np 1.")
 
 
 def _drafting(facts: Facts) -> Iterator[Finding]:
-    drafted = sum(facts.get("draft_generated") or ()) or facts.get("cumulative_generated") or 0
-    accepted = sum(facts.get("draft_accepted") or ()) if facts.get("draft_generated") else None
-    accepted = facts.get("cumulative_accepted") or 0 if accepted is None else accepted
+    drafted, accepted = drafts(facts) or (0, 0)
     if drafted >= ENOUGH_DRAFTS and accepted < FAULTY_ACCEPTANCE * drafted:
         yield Finding(
             "acceptance-near-zero",

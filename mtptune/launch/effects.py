@@ -6,6 +6,7 @@ from typing import Any
 
 from mtptune.core.findings import Finding
 from mtptune.flags.settings import Settings
+from mtptune.launch.log import drafts, weights_mib
 
 Facts = Mapping[str, Any]
 Verdict = tuple[bool | None, str]
@@ -68,10 +69,13 @@ def _equals(fact: str) -> Callable[[Any, Facts], Verdict]:
 
 def _ctx(asked: int, facts: Facts) -> Verdict:
     total, each, slots = facts.get("n_ctx"), facts.get("n_ctx_slot"), facts.get("slots") or 1
+    # Mainline caps a slot at the model's training length, whatever it allocated.
+    if each and (slots == 1 or facts.get("kv_unified")):
+        total = each
     if total is None:
         return _SILENT
     per_request = f", {each} for each request" if each and each != total else ""
-    return 0 <= total - asked < CONTEXT_STEP * slots, f"the log shows n_ctx = {total}{per_request}"
+    return 0 <= total - asked < CONTEXT_STEP * slots, f"the context is {total} tokens{per_request}"
 
 
 def _batch(fact: str, *limits: str) -> Callable[[Any, Facts], Verdict]:
@@ -132,8 +136,9 @@ def _kv_type(asked: str, facts: Facts) -> Verdict:
 
 def _gpu_layers(asked: int, facts: Facts) -> Verdict:
     # A build without a GPU may still print "offloaded 31/31 layers".
-    if facts.get("gpus") == 0:
-        return asked == 0, "the engine used no GPU"
+    in_ram, on_devices = weights_mib(facts)
+    if not on_devices and (in_ram or facts.get("gpus") == 0):
+        return asked == 0, "no weights are on a GPU"
     if not facts.get("layers_offloaded"):
         return _SILENT
     done, layers = facts["layers_offloaded"]
@@ -142,10 +147,8 @@ def _gpu_layers(asked: int, facts: Facts) -> Verdict:
 
 def _spec(asked: str, facts: Facts) -> Verdict:
     drafted = facts["drafted"]
-    if drafted is None:
-        drafted = sum(facts.get("draft_generated") or ()) or facts.get("cumulative_generated")
-    if drafted is None and facts.get("decode_tps"):
-        drafted = 0  # a request that drafts logs its acceptance beside its speed
+    if drafted is None and (logged := drafts(facts)):
+        drafted = logged[0]
     if asked == "none":
         return _SILENT if drafted is None else (not drafted, f"{drafted} tokens were drafted")
     if facts.get("speculation_lost"):

@@ -1,7 +1,7 @@
 """Finding the first real error in a log. What follows it is mostly consequence."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mtptune.launch.logtext import line_at
 
@@ -25,7 +25,6 @@ _CAUSES = _rules(
     r"|\.dll was not found",
     foreign_library=r"symbol lookup error|Symbol not found",
     port_in_use=r"couldn't bind (?:to|HTTP) server socket|Address already in use",
-    bad_prefix=r"(?:taskset|numactl): |libnuma: Warning|(?:set_mempolicy|sched_setaffinity): ",
     gpu_oom=r"(?:cuda|hip|musa)Malloc failed: out of memory|(?:CUDA|ROCm|HIP|MUSA) error: out of memory"
     r"|ErrorOutOfDeviceMemory|Device memory allocation of size|CUBLAS_STATUS_ALLOC_FAILED"
     r"|kIOGPUCommandBufferCallbackErrorOutOfMemory|ggml_metal\w{0,40}: error: failed to allocate"
@@ -43,11 +42,7 @@ _CAUSES = _rules(
     r"|does not support different K|K cache \S+ coupled with V cache)",
     context_shift_unsupported=r"does not support K-shift|context does not support (?:K-)?shift",
     context_full=r"exceeds the available context size|Context size has been exceeded",
-    draft_vocabulary=r"draft (?:model )?vocab[^\n]{0,60}must (?:closely )?match"
-    r"|draft model special tokens must"
-    r"|draft model [^\n]{0,300} is not compatible with the target",
-    mtp_head_missing=r"not a complete embedded MTP model|model doesn't contain MTP layers"
-    r"|MTP[^\n]{0,80}(?:0|no) NextN layers(?![^\n]*disabl)",
+    mtp_head_missing=r"not a complete embedded MTP model|model doesn't contain MTP layers",
     mtp_mismatch=r"MTP feature-width mismatch",
     speculation_needs_one_slot=r"limited to a single server slot",
     unknown_architecture=r"unknown (?:model architecture|pre-tokenizer type)",
@@ -63,6 +58,8 @@ _CAUSES = _rules(
 _SYMPTOMS = _rules(
     oom=r"(?:failed|unable) to allocate (?:compute|buffer|backend|graph|output)",
     illegal_instruction=r"Illegal (?:hardware )?instruction|SIGILL|status=4/ILL",
+    bad_prefix=r"(?:taskset|numactl): |libnuma: Warning|(?:set_mempolicy|sched_setaffinity): ",
+    draft_vocabulary=r"vocabs are not compatible|draft model [^\n]{0,300} is not compatible with the target",
     load_error=r"error loading model|failed to initialize the context|failed to create (?:MTP )?context"
     r"|(?:failed|unable) to load (?:draft )?model|server init failed|exiting due to model loading error",
     exception=r"what\(\): |terminate called|terminating due to uncaught exception",
@@ -80,16 +77,21 @@ _HARMLESS = re.compile(
 )
 
 # The engine got past whatever it had complained of before these.
-_RECOVERED = re.compile(r"model loaded|server is listening on|eval time = |retrying without pipeline")
+_STARTED = re.compile(r"model loaded|server is listening on|retrying without pipeline")
+_WORKED = re.compile(rf"{_STARTED.pattern}|eval time = |S_TG t/s")
+# Nothing gets past these, though buffered output may still follow them.
+_FINAL = frozenset({"assertion", "gpu_error", "cuda_illegal_memory_access", "context_shift_unsupported"})
 
 
 def first_fault(text: str) -> Fault | None:
     """`text` is one run's cleaned log."""
-    start = max((match.end() for match in _RECOVERED.finditer(text)), default=0)
-    causes = [fault for code in _CAUSES if (fault := _find(code, _CAUSES[code], text, start))]
+    started, start = (max((m.end() for m in mark.finditer(text)), default=0) for mark in (_STARTED, _WORKED))
+    found = (_find(code, _CAUSES[code], text, started if code in _FINAL else start) for code in _CAUSES)
+    causes = [fault for fault in found if fault]
     # A request that was too long leaves the server running, so anything worse comes first.
     if fatal := [fault for fault in causes if fault.code != "context_full"]:
-        return min(fatal, key=lambda fault: fault.position)
+        first = min(fatal, key=lambda fault: fault.position)
+        return replace(first, code="gpu_oom") if _CAUSES["gpu_oom"].search(first.line) else first
     symptoms = (fault for code in _SYMPTOMS if (fault := _find(code, _SYMPTOMS[code], text, start)))
     return next(symptoms, causes[0] if causes else None)
 

@@ -46,11 +46,12 @@ def end(processes: list[psutil.Process]) -> None:
             process.terminate()
             process.resume()  # a stopped process acts on no signal but SIGKILL
     if not _wait(processes, GRACE_S):
-        processes = family(processes)
-        for process in processes:
+        killed = []
+        for process in family(processes):
             with suppress(psutil.Error):
                 process.kill()
-        _wait(processes, 60)  # unmapping hundreds of GiB takes a while
+                killed.append(process)
+        _wait(killed, 60)  # unmapping hundreds of GiB takes a while
 
 
 def _alive(process: psutil.Process) -> bool:

@@ -4,7 +4,7 @@ Patterns match inside a line, because engines, containers and journals all put t
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from mtptune.launch.logtext import DECIMAL, INTEGER, clean, line_at, number
 
 Facts = dict[str, Any]
 
-_RUN = r"\bbuild info[ \"]|\bbuild ?[:=] b?\d+[ -]\(?[0-9a-f]|\bbuild \d+ \(\w+\) with"
+# Each is printed once per start, by the builds that print it at all.
+_RUN_MARKS = (r"build info[ \"]", r"build ?[:=] \d+ \(", r"verbosity = \d", r"system_info: n_threads")
 _MODEL = r"loaded meta data with"
 _CONTEXT = rf"(?:llama_context|context_with_model|llama_init_from_model): n_ctx = {INTEGER}"
 _FIT = (r"fitting params to device memory", r"fitting params to free memory took")
@@ -71,9 +72,24 @@ def stage_totals(text: str) -> dict[str, Stage]:
     return stages
 
 
+def weights_mib(facts: Mapping[str, Any]) -> tuple[float, float]:
+    """The model's weights in RAM, and on devices."""
+    buffers = facts.get("model_buffers_mib") or {}
+    in_ram = {name for name in buffers if re.search(r"^(?:CPU|AMX|BLAS)|_Host$", name)}
+    return sum(buffers[name] for name in in_ram), sum(buffers[name] for name in buffers.keys() - in_ram)
+
+
+def drafts(facts: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Tokens drafted and accepted over the whole log."""
+    if facts.get("draft_generated"):
+        return sum(facts["draft_generated"]), sum(facts["draft_accepted"])
+    if facts.get("cumulative_generated") is not None:
+        return facts["cumulative_generated"], facts["cumulative_accepted"]
+    return (0, 0) if facts.get("decode_tps") else None  # a request that drafts says so beside its speed
+
+
 def _runs(text: str) -> list[str]:
-    starts = [text.rfind("\n", 0, match.start()) + 1 for match in re.finditer(_RUN, text)][1:]
-    return [text[begin:end] for begin, end in zip([0, *starts], [*starts, None], strict=True)]
+    return _sections(text, max(_RUN_MARKS, key=lambda mark: len(re.findall(mark, text))))
 
 
 def _without_fitting(text: str) -> str:
@@ -96,7 +112,7 @@ def _integer(text: str, *patterns: str) -> int | None:
 
 
 def _setting(text: str, name: str) -> int | None:
-    return _integer(text, rf"\b{name}\"? ?[=:] ?{INTEGER}")
+    return _integer(text, rf"{name}(?<!\w{name})\"? ?[=:] ?{INTEGER}")
 
 
 def _says(text: str, pattern: str) -> bool | None:
@@ -119,6 +135,10 @@ def _total(sizes: Iterable[str]) -> float | None:
     return round(sum(values), 2) if values else None
 
 
+def _buffer_lines(text: str) -> str:
+    return "\n".join(line for line in text.split("\n") if "buffer size" in line)
+
+
 def _by_buffer(pairs: Iterable[tuple[str, str]]) -> dict[str, float] | None:
     sizes: dict[str, float] = {}
     for name, size in pairs:
@@ -127,8 +147,8 @@ def _by_buffer(pairs: Iterable[tuple[str, str]]) -> dict[str, float] | None:
 
 
 def _sections(text: str, pattern: str) -> list[str]:
-    """The text cut before each match but the first: the target's part, then the drafter's."""
-    starts = [match.start() for match in re.finditer(pattern, text)][1:]
+    """The text cut before each line that matches but the first: the target's part, then the drafter's."""
+    starts = [text.rfind("\n", 0, match.start()) + 1 for match in re.finditer(pattern, text)][1:]
     return [text[begin:end] for begin, end in zip([0, *starts], [*starts, None], strict=True)]
 
 
@@ -159,7 +179,9 @@ def _devices(whole: str, run: str) -> Facts:
     listed = re.findall(r"(?:Device (\d{1,3}): ([^,\n]+),|ggml_vulkan: (\d{1,3}) = ([^|\n]+?) \|)", whole)
     models = {int(a or c): b or d for a, b, c, d in listed}
     count = _integer(whole, rf"[Ff]ound {INTEGER} (?:CUDA|ROCm|Vulkan|SYCL|MUSA) devices")
-    holding = set(re.findall(rf"\b({_GPU})(?:_Mapped)? (?:model |KV |compute )?buffer size", run))
+    holding = set(
+        re.findall(rf"\b({_GPU})(?:_Mapped)? (?:model |KV |compute )?buffer size", _buffer_lines(run))
+    )
     unsupported = _says(
         whole, r"(?:not compiled with|compiled without) GPU (?:offload )?support|no usable GPU"
     )
@@ -171,7 +193,7 @@ def _devices(whole: str, run: str) -> Facts:
         "devices": _device_names(devices, models),
         "gpu_support": True if count else False if unsupported else None,
         "gpu_init_error": _line(whole, r"failed to initialize (?:CUDA|ROCm)"),
-        "unknown_device": _first(run, r"(\S{1,60}) backend not available"),
+        "unknown_device": _first(_line(run, "backend not available") or "", r"(\S+) backend not available"),
     }
 
 
@@ -220,10 +242,14 @@ def _contexts(text: str) -> Facts:
         r"MTP (?:draft )?context|implementation '(?:draft-)?mtp'|statistics (?:draft-)?mtp", text
     )
     # A context that reserves again prints its compute buffers again; the last size stands.
-    compute = [dict(re.findall(rf"{_BUFFER} compute {_SIZE}", section)) for section in sections]
+    compute = [
+        dict(re.findall(rf"{_BUFFER} compute {_SIZE}", _buffer_lines(section))) for section in sections
+    ]
     reduced = re.search(rf"context size reduced from {INTEGER} to {INTEGER}", text)
     return {
-        "n_ctx": _integer(target, _CONTEXT) or _setting(text, "n_ctx") or _setting(text, "n_kv_max"),
+        "n_ctx": _integer(
+            target, _CONTEXT, rf"(?: n_ctx=|\"n_ctx\":|generate: n_ctx = |n_kv_max = ){INTEGER}"
+        ),
         "n_ctx_slot": _setting(text, "n_ctx_slot")
         or _integer(text, rf"new slot,? n_ctx = {INTEGER}", rf"n_ctx_(?:per_)?seq = {INTEGER}"),
         "n_batch": _setting(target, "n_batch"),
@@ -239,7 +265,7 @@ def _contexts(text: str) -> Facts:
         or _total(re.findall(rf" RS {_SIZE}", target)),
         "cache_type_k": _first(target, r"(?:\bK|c\^KV) \((\w+)\):", r"type_k = '(\w+)'"),
         "cache_type_v": _first(target, r"(?:\bV|kv\^T) \((\w+)\):", r"type_v = '(\w+)'"),
-        "kv_buffers_mib": _by_buffer(re.findall(rf"{_BUFFER} KV {_SIZE}", text)),
+        "kv_buffers_mib": _by_buffer(re.findall(rf"{_BUFFER} KV {_SIZE}", _buffer_lines(text))),
         "compute_buffers_mib": _by_buffer(pair for sizes in compute for pair in sizes.items()),
         "pipeline_copies": _integer(target, rf"n_copies ?= ?{INTEGER}", rf"sched copies = {INTEGER}"),
     } | _attention(target)
@@ -289,6 +315,7 @@ def _speculation(text: str) -> Facts:
     return {
         "speculation": True if ready else False if absent else None,
         "speculation_lost": lost,
+        "draft_vocabulary_differs": _says(text, r"draft model (?:vocab|special tokens)[^\n]{0,30} must"),
         "draft_model": _says(text, r"loading draft model") or (True if text.count(_MODEL) > 1 else None),
         "spec_type": ",".join(kinds) or None,
         "draft_n_max": _integer(text, rf"speculative\w{{0,40}}: [^\n]{{0,40}}\bn_max ?= ?{INTEGER}"),
@@ -305,12 +332,12 @@ def _requests(text: str) -> Facts:
         rf"(prompt )?eval time = [^\n]{{0,100}}?, {DECIMAL} tokens per second", text
     ):
         speeds[bool(prompt)].append(number(speed))
-    drafts = re.findall(rf"draft acceptance[^\n]{{0,30}}\( ?{INTEGER} accepted / {INTEGER} generated", text)
+    counts = re.findall(rf"draft acceptance[^\n]{{0,30}}\( ?{INTEGER} accepted / {INTEGER} generated", text)
     return {
         "prompt_tps": speeds[True] or None,
         "decode_tps": speeds[False] or None,
-        "draft_accepted": [int(accepted) for accepted, _ in drafts] or None,
-        "draft_generated": [int(generated) for _, generated in drafts] or None,
+        "draft_accepted": [int(accepted) for accepted, _ in counts] or None,
+        "draft_generated": [int(generated) for _, generated in counts] or None,
     }
 
 

@@ -9,6 +9,9 @@ INTEGER = r"(\d{1,18})"
 DECIMAL = r"(\d{1,18}(?:[.,]\d{1,18})?)"
 
 _COLOURS = re.compile(r"(?:\x1b|#033|\\x1b|\\u001b)\[[0-9;?]{0,20}[A-Za-z]")
+_LINE_START = re.compile(
+    r"\| +\d|(?:llama|llm|ggml|load|print|common)_\w+: |(?:INFO|WARN| ERR) \[|\S*\d[.:]\d\d[.:]\d"
+)
 
 
 def number(text: str) -> float:
@@ -34,11 +37,11 @@ def _unwrapped(lines: list[str]) -> list[str]:
     if not widths:
         return lines
     width, count = widths.most_common(1)[0]
-    if count < 5 or sum(len(line) > width for line in lines) > count // 10:
+    if count < 3 or sum(len(line) > width for line in lines) > count // 4:
         return lines
     joined: list[list[str]] = []
     for line in lines:
-        if joined and len(joined[-1][-1]) == width and not line.startswith("|"):
+        if joined and len(joined[-1][-1]) == width and not _LINE_START.match(line):
             joined[-1].append(line)
         else:
             joined.append([line])

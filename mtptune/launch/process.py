@@ -80,6 +80,12 @@ class Child:
             return []  # the group's number may be someone else's by now
         return guard.family([*self._roots, *guard.group_members(self._guard.pid)])
 
+    def forbid_core_dump(self) -> None:
+        """A dump is as large as the model, and a sweep expects some of its launches to crash."""
+        if sys.platform == "linux":
+            with suppress(psutil.Error):
+                self._roots[0].rlimit(psutil.RLIMIT_CORE, (0, 0))
+
     def wait(self, seconds: float | None = None) -> int | None:
         """The exit code, negative for a signal; None if it still runs after `seconds`."""
         assert self._process

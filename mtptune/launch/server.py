@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import psutil
 
-from mtptune.core.files import write_failure
+from mtptune.core.files import home, write_failure
 from mtptune.core.text import MIB
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.command import Command
@@ -162,6 +162,8 @@ class Server:
             except (OSError, ValueError) as error:
                 raise ServerError(cannot_start(command.argv[0], error)) from error
         try:
+            if not self._for_use:
+                self._child.forbid_core_dump()
             self._await_ready()
         except BaseException:
             self.stop()
@@ -176,6 +178,11 @@ class Server:
         # Builds from before --spec-draft-n-max print the load's facts anyway, and every token at level 4.
         if self._caps.has("-lv") and self._caps.has("--spec-draft-n-max"):
             ours = ("-lv", "4", *ours)
+        # ik would otherwise overwrite llama.log in the user's working folder with a trace of its own.
+        if self._caps.family == "ik" and self._caps.has("--log-file") and "--log-file" not in command.args:
+            with suppress(OSError):
+                (home() / "logs").mkdir(parents=True, exist_ok=True)
+                ours = ("--log-file", str(home() / "logs" / "ik-trace"), *ours)
         return replace(command, args=(*command.args, *ours))
 
     def _await_ready(self) -> None:
