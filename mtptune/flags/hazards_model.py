@@ -166,7 +166,7 @@ def _switched_off(case: Situation) -> Iterator[Finding]:
         yield Finding(
             "build-without-gpu",
             "warning",
-            f"This build cannot use the machine's {case.profile.gpus[0].name or 'GPU'}, so all runs on the CPU.",
+            f"This build cannot use the {case.profile.gpus[0].name or 'GPU'}, so the model runs on the CPU.",
             "Register a build with a GPU back end: `mtptune engines add NAME PATH`.",
         )
     model = case.model

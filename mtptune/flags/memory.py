@@ -117,9 +117,10 @@ def estimate_memory(
     tally = _Tally({False: _PROCESS_MIB * MIB, True: 0}, set(), settings.kv_offload is not False)
 
     tally.add_weights(placement)
-    host_weights = total_bytes(placement.host)
-    private = float(host_weights)
-    if is_mapped(model, settings, placement, caps):
+    mapped = is_mapped(model, settings, placement, caps)
+    host_weights = total_bytes(placement.host) + tally.add(_tied_copy_bytes(model, placement, mapped), False)
+    private = host_weights
+    if mapped:
         # Mainline keeps the mapped original beside each repacked copy.
         private = tally.add(
             total_bytes(repacked(placement.host, settings, profile, caps)) if run.repack else 0, False
@@ -176,6 +177,14 @@ def is_mapped(model: ModelInfo, settings: Settings, placement: Placement, caps: 
 def mtp_output_bytes(model: ModelInfo, batch: int) -> int:
     """With an MTP head, ik keeps logits and hidden states for a whole batch in RAM."""
     return 4 * batch * (model.n_vocab + model.number("embedding_length"))
+
+
+def _tied_copy_bytes(model: ModelInfo, placement: Placement, mapped: bool) -> int:
+    """A tied embedding table is loaded again as the output matrix, unless both can share the mapping."""
+    output = model.output_tensor
+    return (
+        output.size_bytes if output and output.is_lookup and not mapped and output not in placement.gpu else 0
+    )
 
 
 def _mib(size: float | None) -> float | None:

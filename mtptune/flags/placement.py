@@ -74,7 +74,7 @@ def place(model: ModelInfo, settings: Settings, profile: Profile | None, caps: C
             tensor.layer in blocks if tensor.layer is not None else output_on_gpu and not tensor.is_lookup
         )
         kept_back = (tensor.is_expert and tensor.layer in cpu_experts) or (
-            head_in_use and model.in_mtp_head(tensor) and _head_part_in_ram(tensor, settings, caps)
+            head_in_use and model.in_mtp_head(tensor) and _head_part_in_ram(tensor, settings, model, caps)
         )
         on_gpu = next(
             (to_gpu for rule, to_gpu in rules if rule.search(tensor.name)), by_layer and not kept_back
@@ -105,9 +105,9 @@ def _offloaded(model: ModelInfo, settings: Settings, caps: Capabilities) -> tupl
     return frozenset(range(max(0, total - count + 1), total)), True
 
 
-def _head_part_in_ram(tensor: Tensor, settings: Settings, caps: Capabilities) -> bool:
+def _head_part_in_ram(tensor: Tensor, settings: Settings, model: ModelInfo, caps: Capabilities) -> bool:
     if settings.drafter_on == "hybrid":
-        return tensor.is_expert and not caps.has("--cpu-mtp")
+        return tensor.is_expert and not (model.is_recurrent and can_keep_snapshots_in_ram(caps))
     return settings.drafter_on == "cpu"
 
 

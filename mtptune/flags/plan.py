@@ -6,6 +6,7 @@ from typing import Any
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.inert import inert_reason
 from mtptune.flags.memory import Memory, estimate_memory
+from mtptune.flags.placement import Placement, place
 from mtptune.flags.settings import Settings
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
@@ -38,6 +39,9 @@ class Plan:
         if why:
             self.leave(name, sentence(why))
         return bool(why)
+
+    def placement(self) -> Placement:
+        return place(self.model, self.settings, self.profile, self.caps)
 
     def memory(self, **changes: Any) -> Memory:
         """The memory needed if `changes` were chosen."""

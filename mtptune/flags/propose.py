@@ -187,6 +187,7 @@ def _choose_draft_length(plan: Plan) -> None:
         return
     drafter = plan.settings.stages[-1]
     if drafter.startswith(("ngram", "suffix")):
+        plan.leave_if_inert("draft_p_min")
         plan.choose(
             "draft_len", _NGRAM_DRAFT_LEN, "An n-gram draft is free to make, but a wrong one must be checked."
         )
@@ -196,7 +197,6 @@ def _choose_draft_length(plan: Plan) -> None:
         length = max(1, best_draft_len(acceptance, cost, _LONGEST_UNMEASURED_DRAFT))
         why = f"The best short draft by estimate, at an assumed {acceptance:.0%} acceptance."
         plan.choose("draft_len", length, why)
-    if not plan.leave_if_inert("draft_p_min"):
         plan.choose(
             "draft_p_min", 0.0, "Every draft runs to its full length. The default differs between builds."
         )

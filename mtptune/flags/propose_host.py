@@ -1,11 +1,13 @@
 """How the CPU is used: NUMA policy, threads, and how the weights are loaded."""
 
+from mtptune.core.text import MIB
 from mtptune.flags.hazards_host import divides_badly
 from mtptune.flags.memory import is_mapped
-from mtptune.flags.placement import drafts_from_file, place
+from mtptune.flags.placement import drafts_from_file, place, total_bytes
 from mtptune.flags.plan import Plan
 from mtptune.flags.repack import repacked
 from mtptune.flags.resources import cpu_nodes, fast_cores, lock_limit_mib, size_text
+from mtptune.model.info import Tensor
 
 _FIRST_TOUCH = "The loading thread would put every page on its own NUMA node."
 _KEEP_MMAP = "It turns mmap off, which you asked for or which the model may need to fit in RAM."
@@ -50,7 +52,7 @@ def _verifier_on_gpu(plan: Plan) -> bool:
 
 
 def _mapped(plan: Plan) -> bool:
-    placement = place(plan.model, plan.settings, plan.profile, plan.caps)
+    placement = plan.placement()
     return is_mapped(plan.model, plan.settings, placement, plan.caps)
 
 
@@ -67,7 +69,7 @@ def choose_threads(plan: Plan) -> None:
                 "threads", cores - cores % 4, f"{why}, rounded down: {cores} would divide the work unevenly."
             )
         else:
-            plan.choose("threads", cores, f"{why}. Decoding waits on memory, so more threads only slow it.")
+            plan.choose("threads", cores, f"{why}. More would slow decoding, which waits on memory.")
     work = "Prompts and the checking of drafts use" if plan.settings.stages else "Prompts use"
     plan.choose("batch_threads", plan.settings.threads, f"{work} this count, not the one for single tokens.")
 
@@ -116,8 +118,7 @@ def _choose_repack(plan: Plan) -> None:
     elif _relies_on_first_touch(plan):
         plan.leave("repack", f"It turns mmap off. {_FIRST_TOUCH}")
     else:
-        host = place(plan.model, plan.settings, plan.profile, plan.caps).host
-        count = len(repacked(host, plan.settings, plan.profile, plan.caps))
+        count = len(_repacked(plan))
         plan.choose(
             "repack", True, f"It lays {count} tensors out for the CPU's fastest kernels, and RAM has room."
         )
@@ -139,7 +140,7 @@ def _choose_merge(plan: Plan) -> None:
 def _choose_mmap(plan: Plan) -> None:
     if plan.leave_if_inert("mmap"):
         return
-    placement = place(plan.model, plan.settings, plan.profile, plan.caps)
+    placement = plan.placement()
     if plan.caps.family == "ik" and placement.overridden:
         plan.leave("mmap", "ik turns mmap off by itself when it keeps tensors on the CPU.")
     elif placement.overridden and plan.memory(mmap=False).fits_ram and not _relies_on_first_touch(plan):
@@ -150,6 +151,14 @@ def _choose_mmap(plan: Plan) -> None:
         plan.leave("mmap", "It is on by default, and lets a model larger than RAM run from disk.")
     else:
         plan.leave("mmap", "It is on by default, and makes a second launch quick.")
+
+
+def _mostly_repacked(plan: Plan, host_mib: float) -> bool:
+    return plan.settings.repack is not False and total_bytes(_repacked(plan)) / MIB > host_mib / 2
+
+
+def _repacked(plan: Plan) -> list[Tensor]:
+    return repacked(plan.placement().host, plan.settings, plan.profile, plan.caps)
 
 
 def _choose_mlock(plan: Plan) -> None:
@@ -164,6 +173,10 @@ def _choose_mlock(plan: Plan) -> None:
     elif limit < memory.host_weights_mib + _LOCK_MARGIN_MIB:
         plan.leave(
             "mlock", f"The locked-memory limit of {size_text(limit)} has no room for {weights} of weights."
+        )
+    elif plan.caps.family != "ik" and _mostly_repacked(plan, memory.host_weights_mib):
+        plan.leave(
+            "mlock", "Mainline would lock the file's weights, and not the repacked copy that it reads."
         )
     elif _relies_on_first_touch(plan):
         plan.leave("mlock", f"It reads the whole file at the start. {_FIRST_TOUCH}")
