@@ -1,0 +1,62 @@
+"""Which sections a report has, and in what order."""
+
+from collections.abc import Sequence
+
+from mtptune.report import drafting, outcomes, problems
+from mtptune.report import wording as say
+from mtptune.report.answer import answer
+from mtptune.report.compare import comparison, run_names
+from mtptune.report.document import Part
+from mtptune.report.view import View
+from mtptune.sweep.run import Run
+
+TEXT_ROWS = 12
+PAGE_ROWS = 60
+
+_KINDS = {
+    "search": "Sweep",
+    "grid": "Grid sweep",
+    "drafter": "Drafter comparison",
+    "bench": "Benchmark",
+    "ablate": "Ablation",
+    None: "Run",
+}
+
+
+def compose(runs: Sequence[Run], *, page: bool = False) -> list[Part]:
+    """The report of these runs. Text has less room than the page: of several runs it gives only the answers."""
+    views = [View(run, PAGE_ROWS if page else TEXT_ROWS) for run in runs]
+    if len(views) == 1:
+        return [_part(views[0], _title(views[0]), in_full=True)]
+    named = zip(run_names(views), views, strict=True)
+    return [
+        comparison(views),
+        *(_part(view, f"{name}: {_title(view)}", in_full=page) for name, view in named),
+    ]
+
+
+def _title(view: View) -> str:
+    models = [m for m in (view.run.header.models if view.run.header else []) if m.get("role") != "draft"]
+    names = list(dict.fromkeys(map(problems.model_name, models)))
+    return _KINDS[view.kind] + (f" of {say.listed(names, 2)}" if names else "")
+
+
+def _part(view: View, title: str, *, in_full: bool) -> Part:
+    sections = [answer(view)]
+    result = view.run.result
+    if in_full:
+        first = (
+            outcomes.workloads,
+            outcomes.flags,
+            outcomes.changes,
+            outcomes.comparisons,
+            drafting.placements,
+        )
+        sections += [make(view, result) for make in first if result]
+        sections += [outcomes.configurations(view), drafting.speculation(view)]
+        sections += [result and drafting.concurrency(view, result), outcomes.ceiling(view)]
+        sections += [problems.failures(view), problems.notes(view), problems.setup(view)]
+    requests = sum(sample.status in ("ok", "void") for sample in view.run.samples)
+    effort = [say.count(view.launches, "launch") if view.launches else None, say.count(requests, "request")]
+    subtitle = ", ".join(filter(None, [*effort, say.duration(view.seconds) if view.seconds else None]))
+    return Part(title, subtitle, list(filter(None, sections)))

@@ -1,0 +1,132 @@
+"""The sections on speculation: why it gains what it does, under load, and by where the drafter runs."""
+
+from mtptune.report import figures
+from mtptune.report import wording as say
+from mtptune.report.document import Column, Paragraph, Section, aside, number, section, table
+from mtptune.report.outcomes import Cells, gain_cells, left_out
+from mtptune.report.view import View
+from mtptune.sweep.result import Crowd, Curve, Placement, Point, Result
+
+POSITIONS_SHOWN = 8
+
+
+def speculation(view: View) -> Section | None:
+    shown = view.curves[: 2 * view.most_rows]
+    names = figures.drafter_names(shown)
+    rows = [
+        {
+            Column("Drafter"): names[curve.engine, curve.spec],
+            Column("Workload"): curve.workload,
+            number("Accepted"): say.percent(curve.acceptance),
+            number("Drafting time"): say.percent(curve.drafter_time_share),
+            number("Best measured"): _best(curve.measured),
+            number("Best predicted"): _best(curve.predicted),
+        }
+        for curve in shown
+    ]
+    note = aside(
+        "Unconfirmed: gains are in decode speed over the nearest settings without speculation, "
+        "and k is the draft length.",
+        "Drafting time is the drafter's share of decoding."
+        if any(curve.drafter_time_share is not None for curve in shown)
+        else None,
+        "Predictions come from acceptance and the cost of a pass."
+        if any(c.predicted for c in shown)
+        else None,
+        left_out(len(view.curves), len(shown), "the output of --json"),
+    )
+    positioned = [curve for curve in shown if curve.by_position]
+    return section(
+        "Speculation",
+        table(rows),
+        note,
+        figures.draft_lengths(shown),
+        table(_positions(names[curve.engine, curve.spec], curve) for curve in positioned),
+        aside("The share of drafts still accepted at each position." if positioned else None),
+        figures.acceptance(shown),
+    )
+
+
+def _best(points: list[Point]) -> str | None:
+    best = max(points, key=lambda point: point.gain, default=None)
+    if best is None:
+        return None
+    length = f" at k={best.draft_len}" if best.draft_len else ""
+    return f"{say.times(best.gain)}{length}" + (f", p={best.draft_p_min:g}" if best.draft_p_min else "")
+
+
+def _positions(drafter: str, curve: Curve) -> Cells:
+    shares = dict(enumerate(curve.by_position or [], 1))
+    cells: Cells = {Column("Drafter"): drafter, Column("Workload"): curve.workload}
+    return cells | {number(str(n)): say.percent(shares.get(n)) for n in range(1, POSITIONS_SHOWN + 1)}
+
+
+def concurrency(view: View, result: Result) -> Section | None:
+    crowds = sorted(result.concurrency, key=lambda crowd: crowd.requests)
+    if not crowds:
+        return None
+    rows = [
+        {number("Requests"): str(crowd.requests)}
+        | gain_cells(crowd)
+        | {
+            number("With tok/s"): say.amount(crowd.decode_tps),
+            number("Without tok/s"): say.amount(crowd.plain_decode_tps),
+            Column("Verdict"): ": ".join(filter(None, [say.verdict(crowd.verdict), crowd.cause])),
+        }
+        for crowd in crowds
+    ]
+    note = aside("Decode speed per request, with and without speculation.")
+    return section("Concurrent requests", Paragraph(_where_the_gain_ends(crowds)), table(rows), note)
+
+
+def _where_the_gain_ends(crowds: list[Crowd]) -> str:
+    held = None
+    for crowd in crowds:
+        if crowd.verdict in ("faster", "helps"):
+            held = crowd
+            continue
+        at = f"{say.count(crowd.requests, 'request')} at once"
+        if crowd.verdict in ("slower", "hurts"):
+            end = f"At {at}, speculation is slower than none."
+        elif crowd.verdict == "no_difference":
+            end = f"At {at}, speculation shows no measurable gain."
+        else:
+            end = f"At {at}, the gain could not be established."
+        return f"The gain holds up to {say.count(held.requests, 'request')}. {end}" if held else end
+    return f"Speculation still gains at {say.count(crowds[-1].requests, 'request')} at once, the most tried."
+
+
+def placements(view: View, result: Result) -> Section | None:
+    def where(one: Placement) -> Cells:
+        return {Column("Workload"): one.workload, Column("Drafter on"): one.drafter_on}
+
+    order = {workload: n for n, workload in enumerate(dict.fromkeys(p.workload for p in result.placements))}
+    listed = sorted(result.placements, key=lambda one: order[one.workload])
+    speeds = [
+        where(one)
+        | {number("Decode tok/s"): say.amount(one.decode_tps)}
+        | gain_cells(None if one.drafter_on == "off" else one)
+        | {number("Accepted"): say.percent(one.acceptance), number("First token ms"): say.whole(one.ttft_ms)}
+        for one in listed
+    ]
+    costs = [
+        where(one)
+        | {
+            number("Peak VRAM MiB"): say.whole(one.vram_mib),
+            number("CPU load %"): say.whole(one.cpu_percent),
+            number("VRAM saved MiB"): say.whole(one.vram_saved_mib),
+            number("Speed lost %"): say.amount(one.speed_lost_percent),
+            number("MiB per 1% lost"): say.amount(one.vram_saved_mib_per_percent),
+        }
+        for one in listed
+        if one.vram_mib is not None or one.cpu_percent is not None
+    ]
+    note = aside(
+        "Gains are over no speculation.",
+        "A CPU load of 100% is one core." if any(one.cpu_percent is not None for one in listed) else None,
+        "Savings and losses are against the drafter on the GPU."
+        if any(one.vram_saved_mib is not None for one in listed)
+        else None,
+        "VRAM was not measured." if all(one.vram_mib is None for one in listed) else None,
+    )
+    return section("Where the drafter runs", table(speeds), table(costs), note)

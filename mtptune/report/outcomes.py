@@ -1,0 +1,162 @@
+"""The sections that say what was found: per workload, per change, per flag and per configuration."""
+
+from mtptune.report import figures
+from mtptune.report import wording as say
+from mtptune.report.answer import command
+from mtptune.report.document import Column, Paragraph, Section, aside, code, number, section, table
+from mtptune.report.view import Measured, View, name_of
+from mtptune.sweep.objective import Objective
+from mtptune.sweep.result import Gain, Result
+
+Cells = dict[Column, str | None]
+
+
+def gain_cells(gain: Gain | None) -> Cells:
+    return {
+        number("Gain"): gain and say.times(gain.gain),
+        number("95% interval"): gain and say.gain_span(gain),
+    }
+
+
+def left_out(total: int, shown: int, where: str) -> str | None:
+    return f"{total - shown:,} more are in {where}." if total > shown else None
+
+
+def workloads(view: View, result: Result) -> Section | None:
+    winners = list(result.by_workload.items())[: view.most_rows]
+    rows = [
+        {Column("Workload"): workload, Column("Best"): name_of(best)}
+        | gain_cells(None if best.config == view.baseline else best)
+        | {number("Decode tok/s"): say.amount(best.decode_tps)}
+        | {Column("Verdict"): "" if best.verdict in ("faster", "baseline") else say.verdict(best.verdict)}
+        for workload, best in winners
+    ]
+    others: dict[str, list[str]] = {}
+    for workload, best in winners:
+        if best.config not in (result.best.config, view.baseline):
+            others.setdefault(best.config, []).append(workload)
+    commands = [command(f"For {', '.join(names)}", result.by_workload[names[0]]) for names in others.values()]
+    cut = left_out(len(result.by_workload), len(winners), "result.json")
+    return section("By workload", table(rows), aside(cut), *commands)
+
+
+def comparisons(view: View, result: Result) -> Section | None:
+    rivals = [one for one in result.comparisons if one.config != view.baseline]
+    if len(rivals) == 1 and rivals[0].config == view.winner:
+        return None  # the answer has said all of it
+    shown = sorted(rivals, key=lambda one: -(one.gain or 0))[: view.most_rows]
+    rows = [
+        {Column("Configuration"): name_of(one)}
+        | gain_cells(one)
+        | {number("Rounds"): str(one.rounds), Column("Verdict"): say.verdict(one.verdict)}
+        for one in shown
+    ]
+    note = aside(
+        f"Gains are in {view.goal} over all workloads, paired with the baseline on the same prompts.",
+        left_out(len(rivals), len(shown), "result.json"),
+    )
+    return section("Against the baseline", table(rows), note)
+
+
+def changes(view: View, result: Result) -> Section | None:
+    mattered = [change for change in result.changes if change.verdict in ("helps", "hurts")]
+    shown = sorted(mattered, key=lambda change: -(change.gain or 0))[: 2 * view.most_rows]
+    rows = [
+        {code("Change"): change.change} | gain_cells(change) | {Column("Verdict"): change.verdict}
+        for change in shown
+    ]
+    rest: dict[str, list[str]] = {}
+    for change in result.changes:
+        if change.verdict not in ("helps", "hurts"):
+            rest.setdefault(change.verdict, []).append(change.change)
+    lines = [
+        Paragraph(f"{say.verdict(verdict).capitalize()}: {say.listed(names, 2 * view.most_rows)}.")
+        for verdict, names in rest.items()
+    ]
+    note = aside(
+        "Unconfirmed: these figures come from the few launches that steered the search.",
+        left_out(len(mattered), len(shown), "result.json"),
+    )
+    return section("What mattered and what did not", table(rows), *lines, note)
+
+
+def flags(view: View, result: Result) -> Section | None:
+    timed = sorted((flag for flag in result.flags if flag.gain is not None), key=lambda f: -(f.gain or 0))
+    timed_rows = [
+        {code("Flag"): flag.flag}
+        | gain_cells(flag)
+        | {Column("Verdict"): say.verdict(flag.verdict), Column("Kept"): "yes" if flag.kept else "no"}
+        for flag in timed
+    ]
+    other_rows = [
+        {
+            code("Flag, not timed"): flag.flag,
+            Column("Kept"): "yes" if flag.kept else "no",
+            Column("Why"): _why(flag.verdict, flag.why),
+        }
+        for flag in result.flags
+        if flag.gain is None
+    ]
+    note = aside(f"The gain is in {view.goal}, from keeping the flag." if timed else None)
+    return section("What each flag is worth", figures.flags(view), table(timed_rows), note, table(other_rows))
+
+
+def _why(verdict: str, why: str) -> str:
+    if verdict == "kept":
+        return why or "not about speed"
+    return f"{say.verdict(verdict)}: {why}" if why else say.verdict(verdict)
+
+
+def configurations(view: View) -> Section | None:
+    shown = view.top(view.most_rows)
+    searched = view.kind != "bench"
+    note = aside(
+        "Unconfirmed: each figure is the mean of all that configuration's launches, on prompts that may "
+        "differ from row to row."
+        if searched
+        else "Each figure is the mean of all that configuration's launches.",
+        "One launch gives no interval." if any(one.low is None for one in shown) else None,
+        left_out(len(view.measured), len(shown), "the output of --json"),
+    )
+    rows = table(_configuration(view, one) for one in shown)
+    return section("Configurations", figures.configurations(view), rows, note, figures.vram(view))
+
+
+def _configuration(view: View, one: Measured) -> Cells:
+    notes = [
+        "recommended" if one.entry.config == view.winner else None,
+        "baseline" if one.entry.config == view.baseline and "baseline" not in one.name else None,
+        "failed" if one.entry.verdict == "failed" else None,
+        f"{len(one.workloads)} of {len(view.workloads)} workloads"
+        if len(one.workloads) < len(view.workloads)
+        else None,
+    ]
+    note = ", ".join(filter(None, notes))
+    decoding = view.objective == Objective.DECODE
+    other = ("Prefill tok/s", one.entry.prefill_tps) if decoding else ("Decode tok/s", one.entry.decode_tps)
+    return {
+        Column("Configuration"): f"{one.name} ({note})" if note else one.name,
+        number(view.unit.capitalize()): say.amount(one.score),
+        number("95% interval"): say.span(one.low, one.high),
+        number(other[0]): say.amount(other[1]),
+        number("VRAM MiB"): say.whole(one.entry.vram_mib),
+        number("Launches"): str(one.entry.rounds),
+    }
+
+
+def ceiling(view: View) -> Section | None:
+    limit = view.run.header and view.run.header.ceiling_tps
+    timed = [one for one in view.measured if one.entry.decode_tps and one.entry.verdict != "failed"]
+    if not limit or limit <= 0 or not timed:
+        return None
+    plain = max((one for one in timed if not one.drafts), key=lambda o: o.entry.decode_tps or 0, default=None)
+    text = f"Memory bandwidth allows an estimated {say.amount(limit)} tok/s without speculation."
+    if plain and (speed := plain.entry.decode_tps):
+        text += (
+            f" The fastest such configuration decoded {say.amount(speed)} tok/s, {speed / limit:.0%} of that."
+        )
+        if speed > limit:
+            text += " So the estimate is too low here; weights that stay in a cache are read faster."
+    if any(one.drafts and (one.entry.decode_tps or 0) > limit for one in timed):
+        text += " Speculation passes the ceiling by getting several tokens from one read of the weights."
+    return section("The bandwidth ceiling", Paragraph(text), figures.ceiling(view, limit, plain))

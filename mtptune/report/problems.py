@@ -1,0 +1,110 @@
+"""The sections on what went wrong, and on what was measured where."""
+
+from collections import Counter
+from typing import Any
+
+from mtptune.probe.profile import Profile
+from mtptune.report import wording as say
+from mtptune.report.document import Notices, Paragraph, Section, Terms, aside, section
+from mtptune.report.outcomes import left_out
+from mtptune.report.view import View, name_of
+from mtptune.sweep.sample import Sample, grouped
+
+
+def failed_groups(view: View) -> list[list[Sample]]:
+    """The failed and skipped samples, by configuration and reason; those that were launched come first."""
+    bad = (sample for sample in view.run.samples if sample.status in ("failed", "skipped"))
+    groups = grouped(bad, lambda sample: (sample.config, sample.status, sample.reason)).values()
+    return sorted(groups, key=lambda own: own[0].status != "failed")
+
+
+def log_of(sample: Sample) -> str | None:
+    return None if sample.launch is None else f"logs/{sample.launch:03d}.log"
+
+
+def void_reasons(view: View) -> Counter[str]:
+    return Counter(s.reason or "unknown" for s in view.run.samples if s.status == "void")
+
+
+def failures(view: View) -> Section | None:
+    groups = failed_groups(view)
+    items = [(name_of(own[0]), _explained(own)) for own in groups[: view.most_rows]]
+    void = void_reasons(view)
+    reasons = [f"{say.verdict(reason)} ({number:,})" for reason, number in void.most_common()]
+    unmet = {(name_of(sample), name): None for sample in view.run.samples for name in sample.unmet}
+    ignored = [f"{setting} in {name}" for name, setting in unmet]
+    return section(
+        "What failed",
+        Terms(items) if items else None,
+        aside(left_out(len(groups), len(items), "the output of --json")),
+        Paragraph(f"Left out as unfit to time: {say.count(void.total(), 'request')}: {say.listed(reasons)}.")
+        if void
+        else None,
+        Paragraph(f"Asked for, but not in effect: {say.listed(ignored)}.") if ignored else None,
+    )
+
+
+def _explained(own: list[Sample]) -> str:
+    first = own[0]
+    what = "Not launched" if first.status == "skipped" else "Failed"
+    repeats = f" {len(own):,} times" if len(own) > 1 and first.status == "failed" else ""
+    crowd = f" with {first.concurrency} requests at once" if first.concurrency > 1 else ""
+    reason = f" ({say.verdict(first.reason)})" if first.reason else ""
+    cause = say.sentence(f": {first.cause}" if first.cause else "")
+    log = f" See {log_of(first)}." if log_of(first) and first.status == "failed" else ""
+    return f"{what}{repeats}{crowd}{reason}{cause}{log}"
+
+
+def notes(view: View) -> Section | None:
+    findings = view.run.result.findings if view.run.result else []
+    minor = [finding for finding in findings if finding.severity == "note"]
+    return section("Notes", Notices(minor) if minor else None)
+
+
+def setup(view: View) -> Section | None:
+    header = view.run.header
+    items = []
+    if header:
+        items += [("Drafter" if m.get("role") == "draft" else "Model", model_words(m)) for m in header.models]
+        items += [("Build", engine_words(engine)) for engine in header.engines]
+        items += [("Machine", machine_words(header.profile)), ("Started", header.started or "")]
+        items += [("Environment", " ".join(f"{name}={value}" for name, value in header.environment.items()))]
+    tokens = view.request.get("tokens")
+    length = f", up to {tokens} tokens an answer" if tokens else ""
+    items.append(
+        ("Workloads", say.listed(view.workloads).replace("; ", ", ") + length * bool(view.workloads))
+    )
+    known = [(term, text) for term, text in items if text]
+    return section("Setup", Terms(known) if known else None)
+
+
+def model_name(model: dict[str, Any]) -> str:
+    return str(model.get("name") or str(model.get("path") or "unknown").replace("\\", "/").rpartition("/")[2])
+
+
+def model_words(model: dict[str, Any]) -> str:
+    size = model.get("size_bytes")
+    gib = f"{say.amount(size / 2**30)} GiB" if type(size) is int and 0 < size < 2**60 else None
+    return _with_details(model_name(model), model.get("arch"), model.get("quant"), gib)
+
+
+def engine_words(engine: dict[str, Any]) -> str:
+    name, dialect = str(engine.get("name") or engine.get("path") or "unknown"), engine.get("dialect")
+    return _with_details(name, dialect if dialect != name else None, engine.get("version"))
+
+
+def machine_words(profile: Profile) -> str:
+    cpu, memory = profile.cpu, profile.memory
+    parts = [
+        cpu.model,
+        say.count(cpu.usable_cores, "core") if cpu.usable_cores else None,
+        f"{say.amount(memory.total_gib)} GiB RAM" if memory.total_gib else None,
+        f"{say.amount(memory.read_gbs)} GB/s read" if memory.read_gbs else None,
+        *(gpu.name for gpu in profile.gpus),
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _with_details(name: str, *details: object) -> str:
+    known = ", ".join(str(detail) for detail in details if detail)
+    return f"{name} ({known})" if known else name

@@ -1,0 +1,89 @@
+"""A report in the terminal."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from mtptune.report import widgets
+from mtptune.report.compose import compose
+from mtptune.report.document import Block, CommandLine, Figure, Notices, Paragraph, Table, Terms
+from mtptune.report.wording import LONGEST_CELL, LONGEST_TEXT, one_line
+from mtptune.sweep.run import Run
+
+_STYLES = {"plain": "", "aside": "dim", "headline": "bold", "success": "bold green"}
+
+
+def print_run(run: Run, console: Console) -> None:
+    print_runs([run], console)
+
+
+def print_runs(runs: Sequence[Run], console: Console) -> None:
+    for number, part in enumerate(compose(runs)):
+        if number:
+            console.print()
+        subtitle = f" ({part.subtitle})" if part.subtitle else ""
+        console.print(Text.assemble(_text(part.title, console, "bold"), (subtitle, "dim")))
+        for section in part.sections:
+            console.print()
+            if section.title:
+                console.print(Text(section.title, style="bold underline"))
+            for index, block in enumerate(b for b in section.blocks if not isinstance(b, Figure)):
+                if index and not (isinstance(block, Paragraph) and block.tone == "aside"):
+                    console.print()
+                _print_block(block, console)
+
+
+def _print_block(block: Block, console: Console) -> None:
+    match block:
+        case Paragraph(text, tone):
+            console.print(_text(text, console, _STYLES[tone]))
+        case CommandLine(caption, text):
+            console.print(_text(f"{caption}:", console))
+            # Left for the terminal to wrap, so that it is copied as one line.
+            console.print(Text(_encodable(text, console), style="cyan"), soft_wrap=True)
+        case Table():
+            _print_table(block, console)
+        case Terms(items):
+            _print_terms(items, console)
+        case Notices(findings):
+            safe = [
+                replace(f, message=_text(f.message, console).plain, fix=_text(f.fix or "", console).plain)
+                for f in findings
+            ]
+            console.print(widgets.findings_list(safe))
+
+
+def _print_table(block: Table, console: Console) -> None:
+    headings = [column.heading + ">" * (column.kind == "number") for column in block.columns]
+    rows = [[_encodable(one_line(cell, LONGEST_CELL), console) for cell in row] for row in block.rows]
+    drawn = widgets.table(headings, rows)
+    drawn.collapse_padding = True
+    natural = console.measure(drawn, options=console.options.update_width(10_000)).maximum
+    for index, column in enumerate(block.columns):
+        if column.kind == "number" and natural > console.width >= 70:
+            # Short of room, a heading or a label wraps; a figure never does.
+            words = [*column.heading.split(), *(row[index] for row in rows)]
+            drawn.columns[index].width = max(map(len, words))
+    console.print(drawn)
+
+
+def _print_terms(items: list[tuple[str, str]], console: Console) -> None:
+    if all(len(term) <= 16 for term, _ in items):
+        rows = [[_text(cell, console).plain for cell in item] for item in items]
+        console.print(widgets.table(["", ""], rows))
+        return
+    for term, text in items:
+        console.print(_text(term, console))
+        console.print(Padding.indent(_text(text, console), 2))
+
+
+def _text(text: str, console: Console, style: str = "") -> Text:
+    return Text(_encodable(one_line(text, LONGEST_TEXT), console), style=style)
+
+
+def _encodable(text: str, console: Console) -> str:
+    """A model's name must not stop the report where output is not UTF-8."""
+    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
