@@ -11,7 +11,7 @@ from mtptune.core.errors import MtptuneError
 # Each module has a function `command`, or a group of subcommands `app`.
 COMMANDS = (
     "demo", "probe", "engines", "flags", "estimate", "check", "bench",
-    "sweep", "ablate", "report", "export", "launch", "profiles",
+    "sweep", "ablate", "report", "export", "launch", "share", "profiles",
 )  # fmt: skip
 
 app = typer.Typer(

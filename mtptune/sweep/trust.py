@@ -37,10 +37,14 @@ _REACH = {
 }  # fmt: skip
 
 
-def reach(flag: str) -> str | None:
+def reach(group: Words) -> str | None:
     """What a flag does beyond serving a local model, if anything."""
-    name = canonical(flag.partition("=")[0])
-    return next((what for what, flags in _REACH.items() if name in flags), None)
+    # ik reads a whole second command line out of --draft-params.
+    words = (
+        re.split(r"""[\s"']+""", " ".join(group)) if canonical(group[0]) == "--draft-params" else group[:1]
+    )
+    names = {canonical(word.partition("=")[0]) for word in words}
+    return next((what for what, flags in _REACH.items() if names.intersection(flags)), None)
 
 
 def split_prefix(argv: Sequence[str]) -> tuple[Words, Words]:
@@ -53,8 +57,8 @@ def split_prefix(argv: Sequence[str]) -> tuple[Words, Words]:
         real = (name, shutil.which(name), *(f"{folder}/{name}" for folder in _SYSTEM_FOLDERS))
         if name not in PINNING or wrapper[0] not in real or not only_pins(wrapper) or not rest:
             raise InputError(
-                f"The run's command starts with `{shlex.join(wrapper)}`. From a run folder, only the system's "
-                "numactl or taskset may stand before llama-server, and only to place it.",
+                f"The run's command starts with `{shlex.join(wrapper)}`. From a run folder, only the "
+                "system's numactl or taskset may stand before llama-server, and only to place it.",
                 "If you trust the command, copy it from result.json and run it yourself.",
             )
         prefix += wrapper
@@ -85,7 +89,7 @@ def is_tuning(name: str, value: str) -> bool:
     as_flag = "--" + name.removeprefix("LLAMA_").removeprefix("ARG_").lower().replace("_", "-")
     plain_value = re.fullmatch(r"[\w ,.:{}()+=-]*", value, re.ASCII)
     return bool(
-        _TUNING.fullmatch(name) and plain_value and not _NAMES_CODE.search(name) and not reach(as_flag)
+        _TUNING.fullmatch(name) and plain_value and not _NAMES_CODE.search(name) and not reach((as_flag,))
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,14 @@ from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
 from mtptune.flags.command import Command
 from mtptune.flags.dialect import canonical, split_flags, without_address
 from mtptune.flags.words import Flags, Words, joined
-from mtptune.launch.engine import Engine
-from mtptune.model.reader import read_model
-from mtptune.probe.match import differences
-from mtptune.probe.profile import Profile
 from mtptune.sweep.header import Header
 from mtptune.sweep.objective import WORDS
 from mtptune.sweep.result import Entry, Result
 from mtptune.sweep.run import RESULT, Run
 from mtptune.sweep.trust import check_environment, check_program, is_tuning, split_prefix
 
-_MODEL_FLAGS = ("--model", "--model-draft")
-_FILE_FLAGS = (*_MODEL_FLAGS, "--mmproj", "--lora", "--control-vector")
-_AGAIN = "Sweep again to see whether these settings still win."
+MODEL_FLAGS = ("--model", "--model-draft")
+_FILE_FLAGS = (*MODEL_FLAGS, "--mmproj", "--lora", "--control-vector")
 
 
 @dataclass(frozen=True)
@@ -129,7 +124,7 @@ def _dialect(engine: dict[str, Any], args: list[str]) -> Capabilities:
 
 def _with_full_path(group: Words, header: Header | None) -> Words:
     """A pasted command may name its model relative to a folder that a service will not start in."""
-    if header is None or len(group) != 2 or canonical(group[0]) not in _MODEL_FLAGS:
+    if header is None or len(group) != 2 or canonical(group[0]) not in MODEL_FLAGS:
         return group
     given = Path(group[1])
     tail = tuple(part for part in given.parts if part != "..")
@@ -150,7 +145,7 @@ def _run_findings(run: Run, env: dict[str, str]) -> list[Finding]:
             "Set it yourself if the server needs it.",
         )
         for name, value in run.header.environment.items()
-        if name not in env
+        if name not in env and os.environ.get(name) != value
     ]
 
 
@@ -178,45 +173,3 @@ def _summary(result: Result, entry: Entry, workload: str | None) -> str:
     if entry.verdict == "no_difference":
         return f"No measurable difference from the baseline{where} ({interval})."
     return f"Measured at {entry.gain:.2f}x the baseline's {WORDS[result.objective]}{where} ({interval})."
-
-
-def changes_since_measured(winner: Winner, engine: Engine, here: Profile) -> list[Finding]:
-    """A warning for each thing that is no longer as it was. Raises InputError if a model is gone."""
-    files = {path: read_model(Path(path)) for path in map(winner.flags.value, _MODEL_FLAGS) if path}
-    if winner.header is None:
-        return []
-    changed = []
-    before = engine_record(winner.header, winner.entry)
-    if before.get("fingerprint") not in (None, engine.fingerprint):
-        versions = f" (version {before.get('version')} then, {engine.version} now)"
-        same_version = before.get("version") == engine.version
-        changed.append(("build-changed", f"The build {engine.path}", "" if same_version else versions))
-    for model in winner.header.models:
-        now = files.get(str(model.get("path")))
-        if now and model.get("fingerprint") not in (None, now.fingerprint):
-            changed.append(("model-changed", f"The model {now.path}", ""))
-    if hardware := differences(winner.header.profile, here):
-        changed.append(("hardware-changed", "The hardware", f" ({'; '.join(hardware)})"))
-    return [
-        Finding(name, "warning", f"{what} has changed since the measurement{how}.", _AGAIN)
-        for name, what, how in changed
-    ]
-
-
-def with_own_environment(winner: Winner) -> Winner:
-    """A variable that the run only inherited yields to the one that is set now."""
-    now = {
-        name: os.environ[name]
-        for name, value in winner.command.env.items()
-        if name not in winner.entry.env and os.environ.get(name, value) != value
-    }
-    findings = (
-        Finding(
-            "variable-changed",
-            "warning",
-            f"{name} is {value}; it was measured as {winner.command.env[name]}.",
-        )
-        for name, value in now.items()
-    )
-    command = replace(winner.command, env={**winner.command.env, **now})
-    return replace(winner, command=command, findings=(*winner.findings, *findings))

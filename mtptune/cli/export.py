@@ -1,0 +1,81 @@
+"""mtptune export"""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mtptune.cli import options
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A finished run folder.")]
+Workload = Annotated[
+    str | None,
+    typer.Option("--workload", metavar="NAME", help="Take this workload's winner instead of the mix's."),
+]
+
+
+class Format(StrEnum):
+    sh = "sh"
+    systemd = "systemd"
+    llama_swap = "llama-swap"
+    preset = "preset"
+
+
+def command(
+    folder: Folder,
+    format_: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.sh,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here instead of to stdout.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    workload: Workload = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="What clients call the model.")
+    ] = None,
+    host: Annotated[
+        str | None,
+        typer.Option("--host", metavar="HOST", help="The address to listen on; 127.0.0.1 otherwise."),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            "--port",
+            metavar="PORT",
+            min=1,
+            max=65535,
+            help="The port; 8080 otherwise, or llama-swap's choice.",
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a run's winner as a script, a systemd unit, a llama-swap entry or a preset."""
+    import sys
+
+    from mtptune.cli.output import err, print_findings, print_json, print_line
+    from mtptune.report.exports.export import export, save
+    from mtptune.sweep.run import load_run
+    from mtptune.sweep.winner import read_winner
+
+    made = export(read_winner(load_run(folder), workload), format_.value, name=name, host=host, port=port)
+    output = None if output == Path("-") else output
+    if output:
+        save(made, output, force=force)
+    if as_json:
+        print_json(
+            {
+                "format": made.format,
+                "name": made.name,
+                "text": made.text,
+                "path": str(output.absolute()) if output else None,
+                "findings": [finding.to_json() for finding in made.findings],
+            }
+        )
+        return
+    if output:
+        print_line(f"Wrote {output}", console=err)
+    else:
+        # Bytes, since the file is UTF-8 with plain newlines whatever the terminal is.
+        sys.stdout.buffer.write(made.text.encode())
+        sys.stdout.buffer.flush()
+    print_findings(made.findings, console=err)

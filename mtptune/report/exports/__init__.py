@@ -1,0 +1,1 @@
+"""A run's winner in the forms that people deploy: one module for each format."""

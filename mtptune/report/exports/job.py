@@ -1,0 +1,68 @@
+"""What every format is given, and the pieces that they share."""
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from mtptune.core.findings import Finding
+from mtptune.flags.dialect import canonical, read_settings
+from mtptune.flags.words import Words
+from mtptune.launch.address import LOOPBACK
+from mtptune.launch.serve import DEFAULT_PORT
+from mtptune.sweep.winner import Winner
+
+
+@dataclass(frozen=True)
+class Job:
+    winner: Winner
+    name: str
+    named: bool  # by the user, not after the model's file
+    host: str | None
+    port: int | None
+
+    @property
+    def locks_memory(self) -> bool:
+        return bool(read_settings(self.winner.command, self.winner.caps).settings.mlock)
+
+    @property
+    def address(self) -> Words:
+        return ("--host", self.host or LOOPBACK, "--port", str(self.port or DEFAULT_PORT))
+
+    def own_server_flags(self) -> list[Words]:
+        """The flags of a server that stands alone, and so carries its own name and address."""
+        groups = self.winner.flags.groups
+        if self.named:
+            groups = [
+                *(group for group in groups if canonical(group[0]) != "--alias"),
+                ("--alias", self.name),
+            ]
+        return [*groups, self.address]
+
+
+@dataclass(frozen=True)
+class Body:
+    lines: list[str]
+    findings: list[Finding] = field(default_factory=list)  # what the format cannot express
+    usage: list[str] = field(default_factory=list)  # comment lines, which are never wrapped
+
+
+def visible(text: str) -> str:
+    """One line, whatever counts as a line break to the format's reader."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def comment(lines: Iterable[str]) -> list[str]:
+    # systemd before version 240 continues even a comment after a final backslash.
+    return [f"# {visible(line)}{'.' * line.rstrip().endswith(chr(92))}".rstrip() for line in lines]
+
+
+def wrapped(text: str) -> list[str]:
+    return textwrap.wrap(visible(text), 100, break_long_words=False, break_on_hyphens=False)
+
+
+def memlock_finding(job: Job, runner: str) -> list[Finding]:
+    if not job.locks_memory:
+        return []
+    message = "These settings lock the model in memory, and this format cannot raise the limit on that."
+    fix = f"Start {runner} with LimitMEMLOCK=infinity, or after `ulimit -l unlimited`."
+    return [Finding("export-lacks-memlock", "warning", message, fix)]

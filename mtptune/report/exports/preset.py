@@ -1,0 +1,87 @@
+"""A section for `llama-server --models-preset`. The grammar is that of llama.cpp's common/preset.cpp."""
+
+import re
+from dataclasses import replace
+
+from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
+from mtptune.flags.catalogue import canonical, looks_like_flag
+from mtptune.flags.words import Words
+from mtptune.report.exports.job import Body, Job, memlock_finding
+
+# Each use of these adds to a list. A key can appear once, so their values are joined with commas.
+_LISTS = frozenset(
+    {
+        "--override-tensor", "--override-tensor-draft", "--override-kv", "--spec-type", "--lora",
+        "--lora-scaled", "--control-vector", "--control-vector-scaled", "--tags",
+    }
+)  # fmt: skip
+_ADDS_WITHOUT_COMMAS = frozenset({"--logit-bias", "--dry-sequence-breaker", "--reverse-prompt"})
+_OTHER_FORMAT = "Use --format llama-swap, systemd or sh."
+
+
+def write(job: Job) -> Body:
+    winner = job.winner
+    if winner.caps.family == "ik":
+        raise InputError(
+            "The winner runs on ik_llama.cpp, which has no presets.",
+            f"{_OTHER_FORMAT} For a preset, sweep with a mainline build.",
+        )
+    if job.name in ("*", "default") or re.search(r"[\],]|^\s|\s$", job.name):
+        raise InputError(f"A preset cannot be named {job.name!r}.", "Choose another with --name.")
+    router = replace(winner.command, args=("--models-preset", "FILE", *job.address))
+    lines = [f"[{job.name}]", *(f"{key} = {value}" for key, value in _values(job).items())]
+    return Body(lines, [*_findings(job), *memlock_finding(job, "the router")], [f"Start with: {router}"])
+
+
+def _values(job: Job) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for group in job.winner.flags.groups:
+        flag = canonical(group[0])
+        key = (flag if job.winner.caps.has(flag) else group[0]).lstrip("-")
+        value = _value(group)
+        if key in values and flag in _ADDS_WITHOUT_COMMAS:
+            raise InputError(f"A preset can hold {group[0]} only once.", _OTHER_FORMAT)
+        # Of a switch and its opposite the later counts, and a preset has no order.
+        values.pop(key.removeprefix("no-") if key.startswith("no-") else f"no-{key}", None)
+        values[key] = f"{values[key]},{value}" if key in values and flag in _LISTS else value
+    values.pop("alias", None)
+    return values
+
+
+def _value(group: Words) -> str:
+    if len(group) > 2 or not looks_like_flag(group[0]) or "=" in group[0]:
+        raise InputError(f"A preset cannot hold `{' '.join(group)}`: a key takes one value.", _OTHER_FORMAT)
+    value = group[1] if len(group) == 2 else "true"
+    if not value or value != value.strip() or not value.isprintable() or re.search("[#;]", value):
+        raise InputError(
+            f"A preset cannot hold {group[0]} {value!r}: it has no quoting, and a value ends at # or ; or a "
+            "line break, and loses its outer spaces.",
+            _OTHER_FORMAT,
+        )
+    return value
+
+
+def _findings(job: Job) -> list[Finding]:
+    command, flags = job.winner.command, job.winner.flags
+    findings = []
+    if outside := [*(f"{name}={value}" for name, value in command.env.items()), *command.prefix]:
+        message = f"A preset cannot hold `{' '.join(outside)}`, which was part of the measured command."
+        fix = "Start the router with it, as the file's comment does; it then applies to every model."
+        findings.append(Finding("export-lacks-prefix", "warning", message, fix))
+    if job.host or job.port:
+        message = "The host and port belong to the router, so they are only in the comment that starts it."
+        findings.append(Finding("export-lacks-address", "note", message))
+    if "--alias" in flags:
+        message = f"--alias is left out: the router names the model after its section, {job.name}."
+        findings.append(Finding("export-lacks-alias", "note", message, "Change that with --name."))
+    if re.search(":[^:]*([a-z]|[-.][^:])[^:]*$", job.name):
+        message = "The router rewrites what follows a colon in a name as a quantisation tag, such as Q4_K_M."
+        findings.append(Finding("export-renames-model", "note", message, "See its /models for the name."))
+    order = [canonical(group[0]) for group in flags.groups]
+    if "--override-tensor" in order and {"--cpu-moe", "--n-cpu-moe"} & {
+        *order[order.index("--override-tensor") :]
+    }:
+        message = "The router puts the cpu-moe flags before override-tensor, so they win where both match."
+        findings.append(Finding("export-lacks-order", "warning", message, _OTHER_FORMAT))
+    return findings

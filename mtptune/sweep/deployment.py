@@ -1,0 +1,139 @@
+"""What `launch` starts: a run's winner, or the proposal for a model."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
+from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.catalogue import role_of
+from mtptune.flags.command import Command
+from mtptune.flags.propose import propose
+from mtptune.flags.settings import Settings
+from mtptune.flags.words import Flags, joined, split_flags
+from mtptune.launch.engine import Engine, engine_findings, inspect_engine
+from mtptune.launch.registry import find_engine
+from mtptune.launch.serve import with_engine_args
+from mtptune.model.reader import read_model, read_with_drafter
+from mtptune.probe.machine import current_profile, probe_machine
+from mtptune.probe.match import differences
+from mtptune.sweep.run import load_run
+from mtptune.sweep.trust import reach
+from mtptune.sweep.winner import MODEL_FLAGS, Winner, engine_record, read_winner
+
+_AGAIN = "Sweep again to see whether these settings still win."
+
+
+@dataclass(frozen=True)
+class Deployment:
+    command: Command
+    caps: Capabilities
+    summary: str  # where the settings come from
+    findings: list[Finding]
+
+
+def of_model(
+    path: Path, *, draft: Path | None, fixed: Settings, engine: str | None, args: Sequence[str]
+) -> Deployment:
+    model, drafter = read_with_drafter(path, draft)
+    build, profile = find_engine(engine), current_profile()
+    proposal = propose(model, profile, build.caps, draft=drafter, fixed=fixed, program=str(build.path))
+    return Deployment(
+        with_engine_args(proposal.command, args),
+        build.caps,
+        "These settings are proposed, not measured; `mtptune sweep` measures them.",
+        [*engine_findings(build, profile), *proposal.findings],
+    )
+
+
+def of_run(folder: Path, *, workload: str | None, engine: str | None, args: Sequence[str]) -> Deployment:
+    """`engine` replaces the run's own build."""
+    chosen = find_engine(engine) if engine else None
+    winner = read_winner(load_run(folder), workload, program=str(chosen.path) if chosen else None)
+    build = chosen or _own_engine(winner.command.program)
+    groups = winner.flags.groups
+    env, env_findings = _environment(winner)
+    kept = joined(group for group in groups if not reach(group))
+    command = with_engine_args(Command(str(build.path), kept, winner.command.prefix, env), args)
+    withheld = [
+        Finding(
+            "flag-left-out",
+            "warning",
+            f"`{shlex.join(group)}` is left out: it {what}, which a run folder may not decide.",
+            "If you want it, give it after --.",
+        )
+        for group in groups
+        if (what := reach(group)) and group not in split_flags(args, build.caps)
+    ]
+    flags = Flags(split_flags(command.args, build.caps))
+    if "--model" not in flags and not any(role_of(group[0]) == "download" for group in flags.groups):
+        raise InputError(
+            f"The command in {folder} names no model file.", "Give one after --, as in `-- -m model.gguf`."
+        )
+    changes = [*_build_change(winner, build), *_model_changes(winner, flags), *_hardware_change(winner)]
+    return Deployment(
+        command, build.caps, winner.summary, [*winner.findings, *withheld, *env_findings, *changes]
+    )
+
+
+def _own_engine(program: str) -> Engine:
+    try:
+        if path := program if Path(program).is_absolute() else shutil.which(program):
+            return inspect_engine(path)
+        cause = f"There is no {program} on PATH."
+    except InputError as error:
+        cause = error.cause
+    raise InputError(cause, "Name the build to use instead with --engine.")
+
+
+def _environment(winner: Winner) -> tuple[dict[str, str], list[Finding]]:
+    """A variable that the run only inherited yields to the one that is set now."""
+    measured = dict(winner.command.env)
+    now = {
+        name: os.environ[name]
+        for name, value in measured.items()
+        if name not in winner.entry.env and os.environ.get(name, value) != value
+    }
+    return measured | now, [
+        _changed("variable-changed", name, f" ({measured[name]} then, {value} now)")
+        for name, value in now.items()
+    ]
+
+
+def _changed(finding_id: str, what: str, how: str = "") -> Finding:
+    return Finding(finding_id, "warning", f"{what} has changed since the measurement{how}.", _AGAIN)
+
+
+def _build_change(winner: Winner, engine: Engine) -> list[Finding]:
+    before = engine_record(winner.header, winner.entry)
+    if before.get("fingerprint") in (None, engine.fingerprint):
+        return []
+    then, now = (
+        f"{each.get('dialect')} {each.get('version') or ''}".strip() for each in (before, engine.identity())
+    )
+    return [_changed("build-changed", "The build", f" ({then} then, {now} now)" if then != now else "")]
+
+
+def _model_changes(winner: Winner, flags: Flags) -> list[Finding]:
+    """Raises InputError for a file that is gone or damaged, sooner and more clearly than the engine would."""
+    on_record = {str(model.get("path")): model for model in winner.header.models} if winner.header else {}
+    findings = []
+    for flag in MODEL_FLAGS:
+        if not (path := flags.value(flag)):
+            continue
+        try:
+            fingerprint = read_model(Path(path)).fingerprint
+        except InputError as error:
+            raise InputError(error.cause, f"If it has moved, add `-- {flag} PATH`.") from error
+        if on_record.get(winner.flags.value(flag) or "", {}).get("fingerprint") not in (None, fingerprint):
+            findings.append(_changed("model-changed", f"The model {path}"))
+    return findings
+
+
+def _hardware_change(winner: Winner) -> list[Finding]:
+    changes = differences(winner.header.profile, probe_machine(measure=False)) if winner.header else []
+    return [_changed("hardware-changed", "The hardware", f" ({'; '.join(changes)})")] if changes else []
