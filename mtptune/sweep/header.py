@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from pydantic import Field
+
 from mtptune.probe.match import differences
 from mtptune.probe.profile import Profile
 from mtptune.sweep.result import Kind, Record
@@ -14,11 +16,9 @@ class Header(Record):
     started: str | None = None
     request: dict[str, Any]
     profile: Profile
-    engines: list[dict[str, Any]] = []  # name, path, dialect, version, fingerprint
-    models: list[
-        dict[str, Any]
-    ] = []  # role (model or draft), path, name, arch, size_bytes, quant, fingerprint
-    environment: dict[str, str] = {}  # inherited variables that change an engine's speed
+    engines: list[dict[str, Any]] = Field([])  # name, path, dialect, version, fingerprint
+    models: list[dict[str, Any]] = Field([])  # role (model or draft), path, name, and the model's identity
+    environment: dict[str, str] = Field({})  # inherited variables that change an engine's speed
     ceiling_tps: float | None = None  # estimated from memory bandwidth, without speculation
 
     def changes_since(self, stored: "Header") -> list[str]:

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
-from mtptune.sweep.sample import Sample
+if TYPE_CHECKING:  # the command line needs this module for --help, and pydantic is slow to import
+    from mtptune.sweep.sample import Sample
 
 
 class Objective(StrEnum):
@@ -26,7 +28,7 @@ class Metric:
     objective: Objective = Objective.DECODE
     answer_tokens: int = 128
 
-    def __call__(self, sample: Sample) -> float | None:
+    def __call__(self, sample: "Sample") -> float | None:
         if sample.status != "ok":
             return None
         match self.objective:

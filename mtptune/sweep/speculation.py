@@ -1,6 +1,5 @@
 """Why speculation gains what it does: acceptance, the cost of a pass, and the gain they predict."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
@@ -48,8 +47,8 @@ def best_length(predictions: list[Curve]) -> int | None:
     tables = [curve.predicted for curve in predictions if curve.predicted]
     if not tables:
         return None
-    best = max(zip(*tables, strict=True), key=lambda points: fmean(math.log(p.gain) for p in points))
-    return best[0].draft_len
+    gains = [geometric_mean(point.gain for point in points) for points in zip(*tables, strict=True)]
+    return tables[0][gains.index(max(gains))].draft_len
 
 
 def _spec(sample: Sample) -> str:

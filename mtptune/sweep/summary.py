@@ -37,12 +37,12 @@ def speed_fields(samples: list[Sample]) -> dict[str, Any]:
     }
 
 
-def entry(samples: list[Sample], gain: Estimate | None = None) -> Entry:
+def entry(samples: list[Sample], gain: Estimate | None = None, *, is_baseline: bool = False) -> Entry:
     """One configuration, described by its own samples."""
     first = samples[0]
     timed = [sample for sample in samples if sample.timed]
     verdict, gains = gain.verdict() if gain else "unconfirmed", gain_fields(gain)
-    if first.config == BASELINE:
+    if is_baseline or first.config == BASELINE:
         verdict, gains = "baseline", dict.fromkeys(gains, 1.0)
     elif any(sample.status in ("failed", "skipped") for sample in samples):
         verdict = "failed"

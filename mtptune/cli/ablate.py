@@ -1,0 +1,33 @@
+from typing import Annotated
+
+import typer
+
+from mtptune.cli import options
+from mtptune.cli import run_options as run
+from mtptune.sweep.objective import Objective
+
+
+def command(
+    text: Annotated[str, typer.Argument(metavar="COMMAND", help="A server command, in quotes.")],
+    out: run.Out = None,
+    engine: run.OtherEngine = None,
+    budget: run.Budget = run.BUDGET,
+    prompts: run.Prompts = None,
+    workload: run.Workload = None,
+    tokens: run.Tokens = run.TOKENS,
+    sampling: run.Sampling = None,
+    objective: run.Goal = Objective.DECODE,
+    shell: run.Shell = None,
+    timeout: run.Timeout = None,
+    pause: run.Pause = None,
+    dry_run: run.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Measure what each flag is worth, and find the shortest command that is as fast."""
+    from mtptune.cli.running import carry_out, request_from
+    from mtptune.sweep.prepare import prepare_ablation
+    from mtptune.sweep.typed import read_typed
+
+    request = request_from(budget, objective, tokens, prompts, workload, sampling, timeout, pause)
+    job = prepare_ablation(read_typed(text, shell, engine=engine), request)
+    carry_out(job, out, dry_run=dry_run, as_json=as_json)

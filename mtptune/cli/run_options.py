@@ -1,0 +1,78 @@
+"""The options that sweep, bench and ablate share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mtptune.sweep.objective import Objective
+
+BUDGET = "8h"
+TOKENS = 128
+
+
+class ShellName(StrEnum):
+    POSIX = "posix"
+    CMD = "cmd"
+    POWERSHELL = "powershell"
+
+
+Out = Annotated[
+    Path | None, typer.Option("-o", "--out", metavar="DIR", help="The run folder. The same folder resumes.")
+]
+Budget = Annotated[
+    str,
+    typer.Option(
+        "--budget", metavar="TIME", help="The most time to take, such as 45m. It ends sooner if it can."
+    ),
+]
+Prompts = Annotated[
+    Path | None,
+    typer.Option(
+        "--prompts", metavar="FILE", help="Your own prompts: one a line, or JSONL with prompt or messages."
+    ),
+]
+Workload = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--workload",
+        metavar="NAME",
+        help="Only this workload: edit, code, prose or summary. May be repeated.",
+    ),
+]
+Tokens = Annotated[int, typer.Option("--tokens", min=8, metavar="N", help="The length of each answer.")]
+Goal = Annotated[
+    Objective,
+    typer.Option(
+        "--objective", help="Decode speed, prefill speed, whole-request latency or tokens per joule."
+    ),
+]
+Sampling = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--sampling", metavar="KEY=VALUE", help="Such as temperature=0.7; greedy otherwise. May be repeated."
+    ),
+]
+Timeout = Annotated[
+    str | None,
+    typer.Option(
+        "--timeout", metavar="TIME", help="A server silent this long has hung. By default it is learnt."
+    ),
+]
+Pause = Annotated[
+    str | None,
+    typer.Option("--pause", metavar="TIME", help="Rest before each launch, for a machine that runs hot."),
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Show the plan and its expected time, and launch nothing.")
+]
+Shell = Annotated[
+    ShellName | None, typer.Option("--shell", help="How the command is quoted. By default it is guessed.")
+]
+OtherEngine = Annotated[
+    str | None,
+    typer.Option(
+        "--engine", metavar="ENGINE", help="Run on this build instead of the command's own program."
+    ),
+]

@@ -1,0 +1,130 @@
+"""Carrying out a run for sweep, bench, ablate and demo, and showing what it found."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from mtptune.cli.output import err, out, print_findings, print_json, print_line, progress
+from mtptune.core.errors import InputError, MtptuneError
+from mtptune.core.files import home
+from mtptune.report.widgets import table
+from mtptune.sweep.forecast import forecast
+from mtptune.sweep.job import Job, execute
+from mtptune.sweep.objective import Objective
+from mtptune.sweep.request import Request
+from mtptune.sweep.sampling import parse_sampling
+from mtptune.sweep.session import Limits
+from mtptune.sweep.units import clock, parse_mib, parse_seconds
+
+INTERRUPTED = 130
+
+
+def request_from(
+    budget: str,
+    objective: Objective,
+    tokens: int,
+    prompts: Path | None,
+    workloads: list[str] | None,
+    sampling: list[str] | None,
+    timeout: str | None,
+    pause: str | None,
+    max_vram: str | None = None,
+    max_ram: str | None = None,
+) -> Request:
+    limits = Limits(
+        budget_s=parse_seconds(budget),
+        timeout_s=parse_seconds(timeout) if timeout else None,
+        pause_s=parse_seconds(pause) if pause else 0,
+        vram_mib=parse_mib(max_vram) if max_vram else None,
+        ram_mib=parse_mib(max_ram) if max_ram else None,
+    )
+    names = tuple(name.strip() for given in workloads or () for name in given.split(","))
+    return Request(limits, objective, tokens, prompts, names, parse_sampling(sampling or ()))
+
+
+def carry_out(job: Job, folder: Path | None, *, dry_run: bool = False, as_json: bool = False) -> None:
+    if dry_run:
+        _show_plan(job, as_json)
+        return
+    if folder is None:
+        raise InputError("A run needs a folder for its results.", "Name one, such as -o runs/first.")
+    if job.findings and not as_json:
+        print_findings(job.findings, console=err)
+    try:
+        with signals_interrupt(), progress() as show:
+            run = execute(job, folder, show)
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            print_line(f"Interrupted. The samples are in {folder}; the same command resumes.", console=err)
+        raise typer.Exit(INTERRUPTED) from None
+
+    # Late, so that plotting libraries take no memory or time from the measurement.
+    from mtptune.report.page import write_page
+    from mtptune.report.terminal import print_run
+
+    assert run.result is not None
+    if as_json:
+        print_json(run.result.model_dump())
+    else:
+        print_run(run, out)
+    write_page([run], folder / "report.html")
+    print_line(f"Report: {folder / 'report.html'}", console=err)
+    if errors := [
+        finding
+        for finding in run.result.findings
+        if finding.id == "void-samples" and finding.severity == "error"
+    ]:
+        raise MtptuneError(errors[0].message, errors[0].fix or "The run's logs folder has more.")
+
+
+@contextmanager
+def signals_interrupt() -> Iterator[None]:
+    """SIGTERM and a closed terminal end a run as Ctrl-C does. Under nohup, a closed terminal does not."""
+
+    def interrupt(number: int, frame: Any) -> None:
+        if number != signal.SIGTERM:  # the terminal is gone, and writing to it would raise on the way out
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise KeyboardInterrupt
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {n: signal.signal(n, interrupt) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _show_plan(job: Job, as_json: bool) -> None:
+    plan = forecast(job)
+    if as_json:
+        print_json(plan)
+        return
+    rows = [(step["stage"], step["tries"], str(step["launches"])) for step in plan["steps"]]
+    out.print(table(("Stage", "Tries", "Launches>"), rows))
+    budget = clock(plan["budget_seconds"])
+    if plan["expected_seconds"] is None:
+        length = f"The time is unknown until the first launch, and at most {budget}."
+    elif plan["fits_budget"]:
+        length = (
+            f"Roughly {clock(plan['expected_seconds'])}, estimated from memory bandwidth; at most {budget}."
+        )
+    else:
+        length = f"By the estimate that is more than the budget of {budget}, so the run will try less."
+    out.print()
+    print_line(f"About {plan['launches']} launches, each on: {', '.join(plan['workloads'])}.")
+    print_line(length)
+    print_findings(job.findings)
+
+
+def fresh_folder(kind: str) -> Path:
+    """For a run that was given no folder, so that even then nothing measured is lost."""
+    return home() / "runs" / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"

@@ -1,0 +1,90 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mtptune.cli import options
+from mtptune.cli import run_options as run
+from mtptune.sweep.objective import Objective
+
+
+def command(
+    model: Annotated[Path | None, typer.Argument(help="A GGUF file. --baseline may name it instead.")] = None,
+    out: run.Out = None,
+    draft: options.Draft = None,
+    engine: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--engine", metavar="ENGINE", help="A registered name or a path. Repeat it to compare builds."
+        ),
+    ] = None,
+    budget: run.Budget = run.BUDGET,
+    prompts: run.Prompts = None,
+    workload: run.Workload = None,
+    tokens: run.Tokens = run.TOKENS,
+    sampling: run.Sampling = None,
+    objective: run.Goal = Objective.DECODE,
+    set_: options.Set = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            "--baseline", metavar="COMMAND", help="What you run today. By default, the engine's defaults."
+        ),
+    ] = None,
+    shell: run.Shell = None,
+    grid: Annotated[
+        Path | None,
+        typer.Option(
+            "--grid", metavar="FILE", help="Instead of searching, cross the values in this YAML file."
+        ),
+    ] = None,
+    profile: Annotated[
+        str | None,
+        typer.Option("--profile", metavar="NAME|FILE", help="Try the shared results in this profile first."),
+    ] = None,
+    max_vram: Annotated[
+        str | None,
+        typer.Option("--max-vram", metavar="SIZE", help="Reject what uses more VRAM, such as 7.5G."),
+    ] = None,
+    max_ram: Annotated[
+        str | None, typer.Option("--max-ram", metavar="SIZE", help="Reject what uses more RAM, such as 48G.")
+    ] = None,
+    concurrency: Annotated[
+        str | None,
+        typer.Option(
+            "--concurrency", metavar="N,N", help="Also time speculation with this many requests at once."
+        ),
+    ] = None,
+    compare_drafter: Annotated[
+        bool,
+        typer.Option(
+            "--compare-drafter", help="Instead of searching, compare the drafter on GPU, CPU and both."
+        ),
+    ] = False,
+    timeout: run.Timeout = None,
+    pause: run.Pause = None,
+    dry_run: run.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Search for the fastest settings, and prove the gain."""
+    from mtptune.cli.running import carry_out, request_from
+    from mtptune.flags.settings import Settings
+    from mtptune.sweep.prepare_sweep import SweepOptions, prepare_sweep
+    from mtptune.sweep.units import parse_counts
+
+    request = request_from(
+        budget, objective, tokens, prompts, workload, sampling, timeout, pause, max_vram, max_ram
+    )
+    asked = SweepOptions(
+        model=model,
+        draft=draft,
+        engines=engine or (),
+        fixed=Settings.from_assignments(set_ or ()),
+        baseline=baseline,
+        shell=shell,
+        grid=grid,
+        shared=profile,
+        crowds=parse_counts(concurrency) if concurrency else (),
+        compare_drafter=compare_drafter,
+    )
+    carry_out(prepare_sweep(asked, request), out, dry_run=dry_run, as_json=as_json)

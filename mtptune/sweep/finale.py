@@ -1,0 +1,143 @@
+"""How a search or a grid begins and ends: a working baseline first, a tested and confirmed winner last."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from mtptune.core.errors import MtptuneError
+from mtptune.core.findings import Finding
+from mtptune.sweep import context
+from mtptune.sweep.config import Config
+from mtptune.sweep.confirm import EVERY_WORKLOAD, Confirmation, Rivals, confirm, round_cost_s
+from mtptune.sweep.plan import Step
+from mtptune.sweep.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings
+from mtptune.sweep.sample import CONFIRM, CONTEXT
+from mtptune.sweep.session import Session
+from mtptune.sweep.stats import level
+
+USUAL_ROUNDS = 5
+MOST_ROUNDS = 10
+CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation
+POWER = 2.8  # standard errors that a gain must span to be seen four times in five
+SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is
+MOST_FINALISTS = 4
+MOST_SPECIALISTS = 2
+SPECIALIST_LEAD = 0.10
+
+STEPS = (
+    Step(CONTEXT, "the winner on a prompt that nearly fills its context", 1),
+    Step(CONFIRM, "the winner against the baseline, on fresh prompts", 2 * USUAL_ROUNDS),
+)
+
+
+def working_baseline(session: Session, stage: str, candidates: Sequence[Config]) -> Config:
+    """The first of `candidates` that runs. Its launch is also its first of `stage`."""
+    wanted = candidates[0]
+    for config in candidates:
+        samples = session.measure(stage, 0, config)
+        if samples and not session.is_out(config):
+            if config != wanted:
+                message = (
+                    f"The baseline failed, so gains are against '{config.label}'. {_cause(session, wanted)}"
+                )
+                session.findings.append(Finding("baseline-failed", "warning", message))
+            session.rely_on(config)
+            return config
+        if any(sample.reason == "bad_binary" for sample in samples):
+            break
+    raise MtptuneError(f"No configuration ran. {_cause(session, wanted)}", "The run's logs folder has more.")
+
+
+def _cause(session: Session, config: Config) -> str:
+    return next((s.cause for s in session.of(config) if s.status in ("failed", "skipped")), None) or ""
+
+
+def search_end_s(session: Session, baseline: Config, context_tokens: int) -> float:
+    """When searching must stop, to leave time for the full-context test and the confirmation."""
+    budget_s = session.limits.budget_s
+    confirm_s = min(2 * USUAL_ROUNDS * session.cost_s(baseline), CONFIRM_SHARE * budget_s)
+    return budget_s - confirm_s - context.reserve_s(session, baseline, context_tokens)
+
+
+def specialists(standings: Standings, winner: Config) -> dict[Config, list[str]]:
+    """Those that led the winner clearly on some workloads, the largest leads first."""
+    session = standings.session
+    field = [standings.reference, *standings.gains()]
+    leads = []
+    for workload in session.workloads.names:
+        gains = {config: gain.mean for config in field if (gain := standings.gain(config, workload))}
+        if winner in gains and len(session.workloads.names) > 1:
+            top = max(gains, key=lambda config: gains[config])
+            leads.append((gains[top] - gains[winner], workload, top))
+    chosen: dict[Config, list[str]] = {}
+    for lead, workload, config in sorted(leads, key=lambda item: -item[0]):
+        if lead >= SPECIALIST_LEAD and (config in chosen or len(chosen) < MOST_SPECIALISTS):
+            chosen.setdefault(config, []).append(workload)
+    return chosen
+
+
+def conclude(
+    session: Session,
+    baseline: Config,
+    finalists: Sequence[Config],
+    for_workloads: Mapping[Config, Sequence[str]],
+    context_tokens: int,
+    *,
+    keep_s: float = 0,
+) -> Confirmation:
+    """Confirm the first finalist that survives a full context, and the next if it fails on the way."""
+    outcome = Confirmation(session, CONFIRM, baseline, {})
+    waiting = [
+        config for config in dict.fromkeys(finalists) if config != baseline and not session.is_out(config)
+    ]
+    for attempt, finalist in enumerate(waiting[:MOST_FINALISTS]):
+        spare_s = session.left_s - USUAL_ROUNDS * round_cost_s(session, baseline, {finalist: EVERY_WORKLOAD})
+        allowed_s = max(spare_s - keep_s, context.reserve_s(session, finalist, context_tokens))
+        if not context.survives(session, finalist, context_tokens, within_s=allowed_s):
+            continue
+        rivals = _affordable(session, baseline, finalist, for_workloads, keep_s)
+        stage = f"{CONFIRM}-{attempt + 1}" if outcome.rivals else CONFIRM
+        outcome = confirm(
+            session, baseline, rivals, _rounds(session, finalist, baseline), stage=stage, keep_s=keep_s
+        )
+        if not session.is_out(finalist):
+            break
+    test_recommended(outcome, context_tokens, keep_s)
+    return outcome
+
+
+def _affordable(
+    session: Session, baseline: Config, finalist: Config, others: Rivals, keep_s: float
+) -> Rivals:
+    rivals: dict[Config, Sequence[str]] = {finalist: EVERY_WORKLOAD}
+    for config, workloads in others.items():
+        more = {**rivals, config: workloads}
+        fits = (USUAL_ROUNDS - 1) * round_cost_s(session, baseline, more) <= session.left_s - keep_s
+        if fits and config not in (baseline, finalist) and not config.obstacle:
+            rivals = more
+    return rivals
+
+
+def _rounds(session: Session, finalist: Config, baseline: Config) -> int:
+    """More rounds for a smaller expected gain."""
+    mine, theirs = (
+        level((s for s in session.of(c) if s.timed), session.metric) for c in (finalist, baseline)
+    )
+    if not mine or not theirs or mine.mean - theirs.mean < -SELECTION_BIAS:
+        return USUAL_ROUNDS
+    noise = SPECULATION_NOISE if finalist.settings.stages or baseline.settings.stages else SETTINGS_NOISE
+    expected = max(mine.mean - theirs.mean - SELECTION_BIAS, 0.01)
+    return min(MOST_ROUNDS, max(USUAL_ROUNDS, math.ceil((POWER * noise / expected) ** 2) + 2))
+
+
+def test_recommended(outcome: Confirmation, context_tokens: int, keep_s: float = 0) -> None:
+    """A workload's own winner, or the baseline, is recommended too. One that fails gives way to the next."""
+    session, seen = outcome.session, set()
+    names = [None, *session.workloads.names]
+    while untested := [config for config in dict.fromkeys(map(outcome.best, names)) if config not in seen]:
+        config = untested[0]
+        seen.add(config)
+        spare_s = (session.left_s - keep_s) / len(untested)
+        if spare_s > context.expected_s(session, config, context.SHORTEST_TOKENS):
+            context.survives(session, config, context_tokens, within_s=spare_s)
+        if not session.is_out(config) and (finding := context.shortfall(session, config, context_tokens)):
+            session.findings.append(finding)

@@ -1,0 +1,83 @@
+"""The drafter on the GPU, on the CPU and split between them, against no speculation."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from mtptune.core.errors import InputError
+from mtptune.flags.inert import inert_reason, spec_kinds
+from mtptune.sweep import context, finale
+from mtptune.sweep.config import Config
+from mtptune.sweep.confirm import EVERY_WORKLOAD, Confirmation, confirm
+from mtptune.sweep.plan import Step
+from mtptune.sweep.result import Placement, Result, Speeds, gain_fields
+from mtptune.sweep.sample import BASELINE, CONFIRM
+from mtptune.sweep.session import Session
+from mtptune.sweep.space import Space
+from mtptune.sweep.speculation import MODEL_DRAFTERS
+
+WORKLOADS = ("code", "summary")  # a short prompt and a long one
+PLACES = ("gpu", "cpu", "hybrid")
+
+
+@dataclass
+class DrafterPlacement:
+    space: Space
+
+    @cached_property
+    def configs(self) -> dict[str, Config]:
+        """By place. The model's own placement is the same in all, so the VRAM saved is the drafter's."""
+        space, engine = self.space, self.space.engines[0]
+        kinds = [kind for kind in spec_kinds(space.model, space.draft, engine.caps) if kind in MODEL_DRAFTERS]
+        if not kinds or not space.is_free("drafter_on") or space.fixed.spec == "none":
+            raise InputError(
+                "There is no drafter to place: no usable MTP head or --draft, or --set has fixed it.",
+                "Give a draft model with --draft, and leave spec and drafter_on unset.",
+            )
+        settings = space.proposed(engine, spec=kinds[0], drafter_on="gpu")
+        off = space.config(engine, settings.replace(spec="none"))
+        configs = {"off": replace(off, id=BASELINE, label="no speculation")}
+        no_gpu = inert_reason("drafter_on", settings, space.model, space.profile, engine.caps)
+        for place in PLACES:
+            label = f"drafter on {place}"
+            config = space.config(engine, settings.replace(drafter_on=None if no_gpu else place))
+            obstacle = f"It cannot be tried: {no_gpu}." if no_gpu and place != "cpu" else config.obstacle
+            configs[place] = replace(config, id=place, label=label, obstacle=obstacle)
+        return configs
+
+    def plan(self) -> list[Step]:
+        runnable = [config.label for config in self.configs.values() if not config.obstacle]
+        return [Step(CONFIRM, ", ".join(runnable), finale.USUAL_ROUNDS * len(runnable)), finale.STEPS[0]]
+
+    def run(self, session: Session) -> Result:
+        baseline = finale.working_baseline(session, CONFIRM, [self.configs["off"]])
+        tokens = self.space.context_tokens
+        rivals = {self.configs[place]: EVERY_WORKLOAD for place in PLACES}
+        keep_s = context.reserve_s(session, baseline, tokens)
+        outcome = confirm(session, baseline, rivals, finale.USUAL_ROUNDS, keep_s=keep_s)
+        finale.test_recommended(outcome, tokens)
+        rows = [
+            self._row(outcome, place, workload)
+            for workload in session.workloads.names
+            for place, config in self.configs.items()
+            if any(sample.timed for sample in outcome.samples(config, workload))
+        ]
+        tested = context.tested_tokens(session, outcome.best())
+        return Result(**outcome.fields(), placements=rows, context_tested_tokens=tested)
+
+    def _row(self, outcome: Confirmation, place: str, workload: str) -> Placement:
+        config, on_gpu = self.configs[place], self.configs["gpu"]
+        mine, theirs = outcome.entry(config, workload), outcome.entry(on_gpu, workload)
+        trade: dict[str, Any] = {}
+        if config != on_gpu and (kept := outcome.gain(config, workload, over=on_gpu)):
+            trade["speed_lost_percent"] = 100 * (1 - kept.value)
+            if mine.vram_mib is not None and theirs.vram_mib is not None:
+                trade["vram_saved_mib"] = theirs.vram_mib - mine.vram_mib
+                # A loss that may be nothing would give any quotient at all.
+                if kept.verdict() == "slower":
+                    trade["vram_saved_mib_per_percent"] = (
+                        trade["vram_saved_mib"] / trade["speed_lost_percent"]
+                    )
+        speeds = mine.model_dump(include=set(Speeds.model_fields))
+        gain = gain_fields(outcome.gain(config, workload))
+        return Placement(drafter_on=place, workload=workload, **speeds, **gain, **trade)

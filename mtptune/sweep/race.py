@@ -1,0 +1,115 @@
+"""Racing rivals against a reference: one launch each, and more only for those still in contention."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mtptune.sweep.config import Config
+from mtptune.sweep.session import Session
+from mtptune.sweep.stats import Estimate, pool, ratio
+
+# The spread of a paired log ratio that is assumed until the race has measured its own. Speculation's
+# is larger because its gain changes from prompt to prompt.
+SETTINGS_NOISE = 0.04
+SPECULATION_NOISE = 0.09
+PRIOR_FREEDOM = 2
+
+MOST_ROUNDS = 4
+MOST_SURVIVORS = 6
+DOUBT = 1.4  # standard errors by which a rival may be unlucky and still get another launch
+INDIFFERENCE = 0.015  # a lead this small is not worth a launch to settle
+
+
+@dataclass(frozen=True)
+class Standings:
+    session: Session
+    stage: str
+    reference: Config
+    rivals: Sequence[Config]
+    assumed_noise: float
+
+    def gain(self, config: Config, workload: str | None = None) -> Estimate | None:
+        own = [s for s in self.session.of(config, self.stage) if workload in (None, s.workload)]
+        return ratio(own, self.session.of(self.reference, self.stage), self.session.metric)
+
+    def gains(self) -> dict[Config, Estimate]:
+        """Of the rivals that are still fit to win."""
+        fit = (config for config in self.rivals if not self.session.is_out(config))
+        return {config: gain for config in fit if (gain := self.gain(config))}
+
+    def noise(self) -> float:
+        variance, freedom = pool(self.gains().values())
+        prior = PRIOR_FREEDOM * self.assumed_noise**2
+        return math.sqrt((prior + variance * freedom) / (PRIOR_FREEDOM + freedom))
+
+    def ranking(self, group: Sequence[Config]) -> list[Config]:
+        """Best first, the reference among them. A rival is marked down by half its error."""
+        gains, noise = self.gains(), self.noise()
+        scores = {c: gains[c].mean - 0.5 * noise / math.sqrt(len(gains[c].logs)) for c in group if c in gains}
+        if not self.session.is_out(self.reference):
+            scores[self.reference] = INDIFFERENCE / 3
+        return sorted(scores, key=lambda config: -scores[config])
+
+    def leader(self, group: Sequence[Config]) -> Config:
+        return next(iter(self.ranking(group)), self.reference)
+
+    def in_contention(self, group: Sequence[Config]) -> list[Config]:
+        """The rivals that another round could tell apart; none once the group is settled."""
+        gains, noise = self.gains(), self.noise()
+        means = {config: gains[config].mean for config in group if config in gains}
+        if not means:
+            return []
+        launches = max(len(gains[config].logs) for config in means)
+        bar = max(0, *means.values()) + INDIFFERENCE - DOUBT * noise / math.sqrt(launches)
+        close = [config for config, mean in means.items() if mean > bar]
+        if len(close) + (bar < 0) < 2:
+            return []
+        return sorted(close, key=lambda config: -means[config])[:MOST_SURVIVORS]
+
+
+def race(
+    session: Session,
+    stage: str,
+    reference: Config,
+    groups: Sequence[Sequence[Config]],
+    *,
+    until_s: float,
+    noise: float = SETTINGS_NOISE,
+    rounds: int = MOST_ROUNDS,
+) -> Standings:
+    """Each group is a choice of its own between its members and the reference.
+
+    The first round keeps the given order, so that a short budget goes to the most promising rivals.
+    """
+    field = [config for config in dict.fromkeys(c for group in groups for c in group) if config != reference]
+    standings = Standings(session, stage, reference, field, noise)
+    after = session.launches_left
+    for index in range(rounds):
+        order = [reference, *field]
+        if index:
+            random.Random(f"{stage}/{index}").shuffle(order)
+        # A later round is run whole or not at all; the first needs room for one rival.
+        needed_s = sum(map(session.cost_s, order if index else order[:2]))
+        begun = not index and session.of(reference, stage)
+        if not field or (session.spent_s + needed_s > until_s and not begun):
+            break
+        session.launches_left = after + len(order) + len(order) // 2 * (index + 1 < rounds)
+        for position, config in enumerate(order):
+            if index or position < 2 or session.spent_s + session.cost_s(config) <= until_s:
+                session.measure(stage, index, config)
+        for config in field:
+            session.check_text(config, reference)
+        field = _next_field(standings, groups, field)
+    session.launches_left = after
+    return standings
+
+
+def _next_field(
+    standings: Standings, groups: Sequence[Sequence[Config]], field: list[Config]
+) -> list[Config]:
+    session = standings.session
+    if session.is_out(standings.reference):
+        return []
+    close = [config for group in groups for config in standings.in_contention(group)]
+    return [config for config in dict.fromkeys(close) if config in field]

@@ -1,0 +1,204 @@
+"""The search: start from the proposal, settle speculation, race the other settings, and confirm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mtptune.core.findings import Finding
+from mtptune.flags.settings import Settings
+from mtptune.sweep import concurrency, context, drafting, finale
+from mtptune.sweep.config import Config, describe, differences
+from mtptune.sweep.moves import STEPWISE, lighter, moves
+from mtptune.sweep.objective import Objective
+from mtptune.sweep.plan import Step
+from mtptune.sweep.race import SPECULATION_NOISE, Standings, race
+from mtptune.sweep.result import Change, Result, gain_fields
+from mtptune.sweep.session import Session
+from mtptune.sweep.space import Space, engine_of
+from mtptune.sweep.speculation import SPEC_SETTINGS
+from mtptune.sweep.stats import Estimate, pool
+
+START = "start"
+MOST_PASSES = 3
+LADDER_SHARE = 0.3  # of the time left for searching
+SPECULATION_SHARE = 0.65
+CHANGE_VERDICTS = {"faster": "helps", "slower": "hurts"}
+
+
+@dataclass
+class Search:
+    space: Space
+    objective: Objective = Objective.DECODE
+    seeds: Sequence[Settings] = ()
+    crowds: Sequence[int] = ()
+    _changes: list[Change] = field(default_factory=list)
+    _trail: list[Config] = field(default_factory=list)  # every leader so far, to fall back on
+
+    def plan(self) -> list[Step]:
+        starts = self._starts()
+        kinds = self._kinds(starts[0])
+        likely = self.space.with_speculation(starts[0], kinds[0]) if kinds else starts[0]
+        choices = moves(self.space, likely, self.objective)
+        tried = sum(map(len, choices.values()))
+        steps = [
+            Step(START, ", ".join(c.label for c in [self.space.baseline, *starts]), 1 + len(starts)),
+            Step("speculation", ", ".join(kinds), 4 * len(kinds) + 2 * bool(kinds)),
+            Step("settings", ", ".join(choices), 2 * tried + 2 * bool(tried)),
+            *finale.STEPS,
+            *concurrency.plan(self.crowds),
+        ]
+        return [step for step in steps if step.launches]
+
+    def run(self, session: Session) -> Result:
+        ahead = {step.stage: step.launches for step in self.plan()}
+
+        def enter(stage: str) -> None:
+            ahead.pop(stage, None)
+            session.launches_left = sum(ahead.values())
+
+        enter(START)
+        starts = self._starts()
+        baseline = finale.working_baseline(session, START, [self.space.baseline, *starts])
+        tokens = self.space.context_tokens
+        keep_s = concurrency.reserve_s(session, self.crowds)
+        end_s = finale.search_end_s(session, baseline, tokens) - keep_s
+        plain = self._choose_start(session, baseline, starts, end_s)
+        enter("speculation")
+        speculation = self._race_speculation(session, plain, end_s)
+        drafter = self._lead(speculation.leader(speculation.rivals))
+        enter("settings")
+        final = self._race_settings(session, drafter, end_s)
+        session.launches_left = sum(step.launches for step in concurrency.plan(self.crowds))
+        specialists = {
+            self._drafting_like(final, config): workloads
+            for config, workloads in finale.specialists(speculation, drafter).items()
+        }
+        finalists = [*reversed(self._trail), *speculation.ranking(speculation.rivals)]
+        outcome = finale.conclude(session, baseline, finalists, specialists, tokens, keep_s=keep_s)
+        drafters = [outcome.best(), *speculation.ranking(speculation.rivals)]
+        return Result(
+            **outcome.fields(),
+            changes=self._changes,
+            context_tested_tokens=context.tested_tokens(session, outcome.best()),
+            concurrency=concurrency.compare(session, self.space, drafters, self.crowds),
+        )
+
+    def _starts(self) -> list[Config]:
+        space = self.space
+        first = space.engines[0]
+        starts = [space.config(engine, space.plain(engine)) for engine in space.engines]
+        # The user's own command and shared results are where others have already got to.
+        known = [*([space.typed_baseline.settings] if space.typed_baseline else []), *self.seeds]
+        for settings in known:
+            values = {"spec": "none"} | settings.given() | {"extra": space.fixed.extra}
+            starts.append(space.config(first, space.proposed(first, **values)))
+        return list(dict.fromkeys(starts))
+
+    def _kinds(self, config: Config) -> list[str]:
+        """A drafter never speeds up the reading of a prompt."""
+        return [] if self.objective == Objective.PREFILL else drafting.kinds(self.space, config)
+
+    def _lead(self, config: Config) -> Config:
+        self._trail.append(config)
+        return config
+
+    def _choose_start(self, session: Session, baseline: Config, starts: list[Config], end_s: float) -> Config:
+        rounds = 1 if len(starts) == 1 else 2
+        standings = race(session, START, baseline, [starts], until_s=end_s, rounds=rounds)
+        ranked = [config for config in standings.ranking(starts) if config in starts]
+        start = next(iter(ranked), starts[0])
+        for _ in range(MOST_PASSES):
+            if not session.is_out(start):
+                return self._lead(start)
+            start = lighter(self.space, start)
+            session.measure(START, 0, start)
+            session.check_text(start, baseline)
+        return self._lead(baseline if session.is_out(start) else start)
+
+    def _race_speculation(self, session: Session, start: Config, end_s: float) -> Standings:
+        def until_s(share: float) -> float:
+            return session.spent_s + share * (end_s - session.spent_s)
+
+        rivals, race_end_s = [], until_s(SPECULATION_SHARE)
+        if self._kinds(start):
+            rivals = drafting.rivals(session, self.space, start, until_s=until_s(LADDER_SHARE))
+        if start.settings.stages:  # "no speculation" may always win
+            rivals.insert(0, self.space.with_speculation(start, "none"))
+        # One try of each kind is worth more than any other setting, so that may take all the time there is.
+        first_round_s = (1 + len(self._kinds(start))) * session.cost_s()
+        race_end_s = min(end_s, max(race_end_s, session.spent_s + first_round_s))
+        standings = race(session, "speculation", start, [rivals], until_s=race_end_s, noise=SPECULATION_NOISE)
+        self._note(standings)
+        return standings
+
+    def _race_settings(self, session: Session, leader: Config, end_s: float) -> Config:
+        """Try each change alone, then those that helped together; go on only along what moved."""
+        open_choices, met = None, {leader}
+        for number in range(1, MOST_PASSES + 1):
+            choices = {
+                name: [config for config in group if config not in met]
+                for name, group in moves(self.space, leader, self.objective).items()
+                if open_choices is None or name in open_choices
+            }
+            stage = "settings" if number == 1 else f"settings-{number}"
+            standings = race(session, stage, leader, list(choices.values()), until_s=end_s)
+            self._note(standings)
+            met |= set(standings.rivals)
+            winners = {name: standings.leader(group) for name, group in choices.items()}
+            helped = {name: config for name, config in winners.items() if config != leader}
+            if not helped:
+                break
+            best = self._lead(standings.leader(list(helped.values())))
+            leader = self._lead(self._combine(session, stage, leader, best, list(helped.values()), end_s))
+            met.add(leader)
+            open_choices = (
+                None if leader.engine != standings.reference.engine else set(helped) & set(STEPWISE)
+            )
+        return leader
+
+    def _combine(
+        self, session: Session, stage: str, old: Config, best: Config, helped: list[Config], end_s: float
+    ) -> Config:
+        if best.engine != old.engine:
+            return best
+        changes: dict[str, Any] = {}
+        for config in [*helped, best]:
+            if config.engine == old.engine:
+                changes |= differences(config.settings, old.settings)
+        together = self.space.vary(old, **changes)
+        if together == best or together.obstacle:
+            return best
+        # The combination is expected to win, so it is the single change that has to prove itself.
+        standings = race(session, f"{stage}-together", together, [[best]], until_s=end_s, rounds=2)
+        session.check_text(together, best)
+        return best if not standings.gain(best) else standings.leader([best])
+
+    def _drafting_like(self, config: Config, other: Config) -> Config:
+        spec, length, threshold = (getattr(other.settings, name) for name in SPEC_SETTINGS)
+        if engine_of(config) != engine_of(other):
+            return other
+        return self.space.with_speculation(config, spec, draft_len=length, draft_p_min=threshold)
+
+    def _note(self, standings: Standings) -> None:
+        session, reference = standings.session, standings.reference
+        shared = pool(standings.gains().values())
+        untried = []
+        for config in standings.rivals:
+            changed = differences(config.settings, reference.settings)
+            words = describe({name: value for name, value in changed.items() if value is not None})
+            words = words if config.engine == reference.engine else f"engine={config.engine_name}"
+            if session.is_out(config):
+                self._changes.append(Change(change=words, verdict="failed"))
+            elif gain := standings.gain(config):
+                gain = Estimate(gain.logs, shared)
+                verdict = CHANGE_VERDICTS.get(gain.verdict(), "no_difference")
+                self._changes.append(
+                    Change(change=words, verdict=verdict, rounds=len(gain.logs), **gain_fields(gain))
+                )
+            elif not session.of(config, standings.stage):
+                untried.append(words)
+        if untried:
+            message = f"The budget left no time to try: {'; '.join(untried)}."
+            session.findings.append(
+                Finding("budget-cut-search", "note", message, "A larger --budget tries them.")
+            )

@@ -1,0 +1,228 @@
+"""What every strategy works through: the budget, the samples so far, and what has been ruled out.
+
+A strategy must decide from its samples alone, the clock included. A resumed run then replays it: each trial
+that the store already holds is answered from there, and the first one that it lacks is launched.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from operator import attrgetter
+from statistics import fmean
+
+from mtptune.core.findings import Finding
+from mtptune.core.progress import Progress, silent
+from mtptune.sweep.config import Ask, Config, Trial
+from mtptune.sweep.objective import Metric
+from mtptune.sweep.ruleout import Lessons
+from mtptune.sweep.runner import Runner, Waits
+from mtptune.sweep.sample import CONFIRM, CONTEXT, Sample, grouped, known
+from mtptune.sweep.units import clock
+from mtptune.sweep.validity import diverges_early
+from mtptune.sweep.workloads import Prompt, Workloads
+
+FIRST_WAIT_S = 600.0  # before anything is known about this model's pace
+UNTRIED_MARGIN = 1.25  # an untried configuration may be slower than those tried
+DIVERGED_SHARE = 0.75  # one early fork can be a near tie between two tokens
+DIVERGED_LEAST = 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    budget_s: float
+    timeout_s: float | None = None
+    pause_s: float = 0
+    vram_mib: float | None = None
+    ram_mib: float | None = None
+
+
+class Session:
+    def __init__(
+        self,
+        runner: Runner,
+        workloads: Workloads,
+        metric: Metric,
+        limits: Limits,
+        *,
+        earlier: Iterable[Sample] = (),
+        append: Callable[[Sample], None],
+        progress: Progress = silent,
+    ) -> None:
+        self.workloads, self.metric, self.limits = workloads, metric, limits
+        self.samples: list[Sample] = []
+        self.findings: list[Finding] = []
+        self.spent_s = 0.0
+        self.launches_left = 0  # the strategy's own guess, for the time left
+        self._runner, self._append, self._progress = runner, append, progress
+        self._stored: dict[str, list[Sample]] = defaultdict(list, grouped(earlier, attrgetter("trial")))
+        self._launch = max((s.launch or 0 for own in self._stored.values() for s in own), default=0)
+        self._taken: dict[str, list[Sample]] = {}
+        self._by_config: dict[str, list[Sample]] = defaultdict(list)
+        self._costs_s: dict[Config, list[float]] = defaultdict(list)
+        self._sets: dict[bool, dict[tuple[str, int], int]] = {False: {}, True: {}}
+        self._lessons = Lessons()
+        self._out: set[str] = set()
+        self._yardstick: Config | None = None
+        self._mark_s = time.monotonic()
+
+    @property
+    def left_s(self) -> float:
+        return self.limits.budget_s - self.spent_s
+
+    def of(self, config: Config, stage: str | None = None) -> list[Sample]:
+        return [sample for sample in self._by_config[config.id] if stage in (None, sample.stage)]
+
+    def is_out(self, config: Config) -> bool:
+        return config.id in self._out
+
+    def rely_on(self, baseline: Config) -> None:
+        """From now on a failure of the baseline costs a round, but does not end the comparison."""
+        self._yardstick = baseline
+
+    def cost_s(self, config: Config | None = None) -> float:
+        """The expected time of one ordinary launch."""
+        if own := self._costs_s.get(config) if config else None:
+            return fmean(own)
+        means = [fmean(costs) for costs in self._costs_s.values()]
+        return UNTRIED_MARGIN * fmean(means) if means else 0
+
+    def prompts(self, stage: str, round_: int) -> list[Prompt]:
+        """The prompts of one round: the same for all its rivals, and new for each round."""
+        fresh = stage.startswith(CONFIRM)
+        index = self._sets[fresh].setdefault((stage, round_), len(self._sets[fresh]))
+        return self.workloads.prompts(index, fresh=fresh)
+
+    def measure(self, stage: str, round_: int, config: Config, only: Sequence[str] = ()) -> list[Sample]:
+        """One launch on the round's prompts, or on those of the workloads in `only`."""
+        prompts = [p for p in self.prompts(stage, round_) if not only or p.workload in only]
+        trial = Trial(stage, round_, config, tuple(Ask(config, prompt) for prompt in prompts))
+        is_new = trial.key not in self._taken
+        samples = self.run(trial)
+        if is_new and not only and len(known(samples, "tokens")) == len(prompts):
+            self._costs_s[config].append(sum(known(samples, "seconds")))
+        return samples
+
+    def run(self, trial: Trial) -> list[Sample]:
+        if trial.key in self._taken:
+            return self._taken[trial.key]
+        if self.is_out(trial.config) or self.left_s <= 0:
+            return []
+        stored = self._stored[trial.key]
+        if not stored and (why := trial.config.obstacle or self._lessons.why_hopeless(trial.config)):
+            reason = "cannot_run" if trial.config.obstacle else "ruled_out"
+            self._store(trial, trial.config.sample(status="skipped", reason=reason, cause=why))
+        elif all(sample.status in ("ok", "void") for sample in stored):
+            self._launch_rest(trial)
+        self._take(trial)
+        self._judge(trial)
+        self.launches_left -= 1
+        return stored
+
+    def check_text(self, config: Config, reference: Config) -> None:
+        """Disqualify `config` if its greedy answers keep parting from the reference's at their very start."""
+        if (config.model, config.settings.kv_type) != (reference.model, reference.settings.kv_type):
+            return
+        question = attrgetter("prompt", "prompt_tokens")
+        mine, theirs = (
+            {question(s): s.text_start for s in self.of(c) if s.timed} for c in (config, reference)
+        )
+        pairs = [(text, other) for key, text in mine.items() if text and (other := theirs.get(key))]
+        forks = [pair for pair in pairs if diverges_early(*pair)]
+        if len(forks) >= max(DIVERGED_LEAST, DIVERGED_SHARE * len(pairs)):
+            text, other = forks[0]
+            cause = (
+                f"{len(forks)} of {len(pairs)} greedy answers differ from those of '{reference.label}' "
+                f"at their start: {text[:30]!r} for {other[:30]!r}."
+            )
+            self._disqualify(config, "diverged", cause)
+
+    def _launch_rest(self, trial: Trial) -> None:
+        stored = self._stored[trial.key]
+        done = {(sample.config, sample.prompt) for sample in stored}
+        rest = tuple(ask for ask in trial.asks if (ask.config.id, ask.prompt.id) not in done)
+
+        def in_time() -> bool:
+            return sum(known(stored, "seconds")) < self.left_s
+
+        def record(sample: Sample) -> bool:
+            self._store(trial, sample, self._launch)
+            return in_time()
+
+        if rest and in_time():
+            self._launch += 1
+            self._show(trial)
+            time.sleep(self.limits.pause_s)
+            self._runner.run(replace(trial, asks=rest), self._launch, self._waits(), record)
+
+    def _store(self, trial: Trial, sample: Sample, launch: int | None = None) -> None:
+        now_s = time.monotonic()
+        sample = sample.model_copy(
+            update={
+                "launch": launch,
+                "stage": trial.stage,
+                "round": trial.round,
+                "trial": trial.key,
+                "concurrency": trial.concurrency,
+                "seconds": sample.seconds or round(now_s - self._mark_s, 3),  # a runner may keep its own time
+                "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            }
+        )
+        self._mark_s = now_s
+        self._append(sample)
+        self._stored[trial.key].append(sample)
+
+    def _take(self, trial: Trial) -> None:
+        self._taken[trial.key] = self._stored[trial.key]
+        for sample in self._stored[trial.key]:
+            self.samples.append(sample)
+            self._by_config[sample.config].append(sample)
+            self.spent_s += sample.seconds
+            if sample.config != trial.config.id:
+                continue
+            if sample.status in ("failed", "skipped") and trial.config == self._yardstick:
+                continue
+            self._lessons.learn(trial.config, sample)
+            if sample.status in ("failed", "skipped"):
+                self._out.add(sample.config)
+
+    def _judge(self, trial: Trial) -> None:
+        samples = self._taken[trial.key]
+        nonsense = [sample for sample in samples if sample.reason == "garbage"]
+        if len(nonsense) > len(samples) / 2:
+            self._disqualify(trial.config, "garbage", str(nonsense[0].cause))
+        caps = (("VRAM", "vram_mib", self.limits.vram_mib), ("RAM", "rss_mib", self.limits.ram_mib))
+        for name, measure, cap_mib in caps:
+            if cap_mib and (peak_mib := max(known(samples, measure), default=0)) > cap_mib:
+                cause = f"It used {peak_mib:.0f} MiB of {name}; the cap is {cap_mib:.0f} MiB."
+                self._disqualify(trial.config, "over_cap", cause)
+
+    def _disqualify(self, config: Config, reason: str, cause: str) -> None:
+        last = self.of(config)[-1:]
+        verdict = Trial(f"{last[0].stage if last else ''}-verdict", 0, config, ())
+        if self.is_out(config) or verdict.key in self._taken:
+            return
+        if not self._stored[verdict.key]:
+            sample = config.sample(status="failed", reason=reason, cause=cause)
+            self._store(verdict, sample, last[0].launch if last else None)
+        self._take(verdict)
+
+    def _waits(self) -> Waits:
+        if self.limits.timeout_s:
+            return Waits(self.limits.timeout_s, self.limits.timeout_s)
+        least_s = min(60, max(20, self.limits.budget_s / 10))
+        prefill_tps = known((s for s in self.samples if s.status == "ok"), "prefill_tps")
+        if not prefill_tps:
+            first_s = min(FIRST_WAIT_S, max(least_s, self.left_s / 2))
+            return Waits(first_s, first_s)
+        slowest_load_s = max(known(self.samples, "load_s"), default=0)
+        # The first request may still have to page in what a mapped load left on disk.
+        return Waits(max(least_s, 5 * slowest_load_s), max(least_s, 2 * slowest_load_s), min(prefill_tps))
+
+    def _show(self, trial: Trial) -> None:
+        left_s = min(self.left_s, max(1, self.launches_left) * self.cost_s() / UNTRIED_MARGIN)
+        what = "full context" if trial.stage == CONTEXT else trial.stage
+        outlook = f", about {clock(left_s)} left" if left_s else ""
+        step = f"Launch {self._launch}{outlook}. {what.capitalize()}: {trial.config.label}"
+        self._progress(step, self.spent_s / (self.spent_s + left_s) if left_s else None)

@@ -1,0 +1,52 @@
+"""Durations, sizes and lists as people type them in options."""
+
+import re
+
+from mtptune.core.errors import InputError
+
+_NUMBER = r"(\d{1,9}(?:\.\d+)?|\.\d+)"
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_MIB = {"m": 1, "g": 1024, "t": 1024 * 1024}
+MOST_AT_ONCE = 32
+
+
+def parse_seconds(text: str) -> float:
+    """8h, 1h30m, 90 s; a bare number is seconds."""
+    typed = text.lower().replace(" ", "")
+    typed += "s" * bool(re.fullmatch(_NUMBER, typed))
+    parts = re.findall(rf"{_NUMBER}([a-z]+)", typed)
+    whole = "".join(number + unit for number, unit in parts) == typed
+    if whole and all(unit in _SECONDS for _, unit in parts):
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+        if seconds > 0:
+            return seconds
+    raise InputError(f"'{text}' is not a length of time.", "Write it as 8h, 45m, 1h30m or 90s.")
+
+
+def parse_mib(text: str) -> float:
+    """Memory is sold in binary units, so 8GB and 8GiB are the same here."""
+    match = re.fullmatch(rf"{_NUMBER}([mgt])(?:i?b)?", text.lower().replace(" ", ""))
+    if not match or float(match[1]) <= 0:
+        raise InputError(f"'{text}' is not an amount of memory.", "Write it with a unit, as 7.5G or 7500M.")
+    return float(match[1]) * _MIB[match[2]]
+
+
+def parse_counts(text: str) -> tuple[int, ...]:
+    words = text.replace(",", " ").split()
+    if not words or not all(re.fullmatch(r"[0-9]{1,3}", w) and 1 <= int(w) <= MOST_AT_ONCE for w in words):
+        raise InputError(
+            f"'{text}' is not a list of request counts from 1 to {MOST_AT_ONCE}.", "Write it as 1,2,4."
+        )
+    return tuple(sorted({int(word) for word in words}))
+
+
+def clock(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60:02} min"
