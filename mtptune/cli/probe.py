@@ -1,5 +1,6 @@
 """mtptune probe"""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -39,14 +40,15 @@ def command(
     from mtptune.cli.output import err, print_json, print_line
     from mtptune.cli.profile_view import print_profile
     from mtptune.probe.machine import probe_machine, remember
-    from mtptune.probe.profiles import results_to_keep, save_profile
+    from mtptune.probe.profiles import save_profile, with_results_kept
 
-    results = results_to_keep(output) if output else []
+    if output:
+        _check_output(output, dmidecode, nvidia_smi)
     profile = probe_machine(measure=measure, root=root, dmidecode=dmidecode, nvidia_smi=nvidia_smi)
     if not (root or dmidecode or nvidia_smi):
         remember(profile)
-    profile = profile.model_copy(update={"results": results})
     if output:
+        profile = with_results_kept(profile, output)
         save_profile(profile, output)
     if as_json:
         print_json(profile.to_json())
@@ -54,3 +56,13 @@ def command(
         print_profile(profile)
     if output:
         print_line(f"Saved the profile to {output}", console=err)
+
+
+def _check_output(output: Path, *inputs: Path | None) -> None:
+    from mtptune.core.errors import InputError
+
+    with suppress(OSError):  # a new file; writing it reports any other trouble
+        if output.is_dir():
+            raise InputError(f"{output} is a folder.", "Name a file, such as machine.yaml.")
+        if any(path and output.samefile(path) for path in inputs):
+            raise InputError(f"{output} is also an input, and would be overwritten.", "Choose another name.")

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mtptune.cli.output import out, print_findings
-from mtptune.core.printable import printable
+from mtptune.cli.output import out, print_findings, print_line
 from mtptune.probe.cpulist import format_list
 from mtptune.probe.isa import MAINLINE_ONLY
 from mtptune.probe.match import Match
@@ -24,7 +23,7 @@ def print_profile(profile: Profile) -> None:
     rows = [
         *([("Profile", _join(profile.name, profile.description, by=": "))] if profile.name else []),
         ("Source", _SOURCES[profile.source]),
-        *_cpu_rows(profile.cpu),
+        *_cpu_rows(profile.cpu, probed=profile.source != "published"),
         *_memory_rows(profile.memory),
         *(("GPU", _gpu(gpu)) for gpu in profile.gpus),
         *([] if profile.gpus else [("GPU", "none")]),
@@ -56,12 +55,12 @@ def print_matches(matches: Sequence[Match]) -> None:
     out.print(table(["Name", "Distance>", "Similar"], rows))
     best = matches[0]
     verdict = "is similar" if best.similar else "is the nearest, but none is similar"
-    out.print(printable(f"\n{best.profile.name} {verdict}."))
+    print_line(f"\n{best.profile.name} {verdict}.")
     for difference in best.differences:
-        out.print(printable(f"  {difference}"))
+        print_line(f"  {difference}")
 
 
-def _cpu_rows(cpu: Cpu) -> Rows:
+def _cpu_rows(cpu: Cpu, *, probed: bool) -> Rows:
     yield "CPU", _join(cpu.model or "unknown", "in a virtual machine" if cpu.virtual else None)
     kinds = f"{cpu.performance_cores} performance, {cpu.efficiency_cores} efficiency"
     cores = _join(_count(cpu.cores, "core"), f"({kinds})" if cpu.efficiency_cores else None, by=" ")
@@ -74,7 +73,7 @@ def _cpu_rows(cpu: Cpu) -> Rows:
     shared = " ".join(name for name in cpu.isa if name not in MAINLINE_ONLY)
     mainline = " ".join(name for name in cpu.isa if name in MAINLINE_ONLY)
     used = _join(shared and f"{shared} (both engines)", mainline and f"{mainline} (llama.cpp only)", by="; ")
-    yield "Instructions", used or ("none beyond SSE" if cpu.arch == "x86_64" else "unknown")
+    yield "Instructions", used or ("none beyond SSE" if probed and cpu.arch == "x86_64" else "unknown")
 
 
 def _memory_rows(memory: Memory) -> Rows:

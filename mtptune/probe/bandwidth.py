@@ -24,7 +24,7 @@ CHUNK_BYTES = 16 * MIB  # read in one call: long enough that threads rarely queu
 WINDOW_S = 0.1
 REPEATS = 3
 
-_WANTED_BYTES = 1024 * MIB
+_WANTED_BYTES = 512 * MIB
 _CACHE_MULTIPLE = 8
 _KNEE_SHARE = 0.95
 _NO_NODE = -1
@@ -73,13 +73,13 @@ def measure_bandwidth(profile: Profile, topology: Topology) -> Bandwidth | None:
 
 def _measure(profile: Profile, cpus: list[int], groups: dict[int, list[int]], total_bytes: int) -> Bandwidth:
     buffers, misplaced = {}, set()
-    for node, members in groups.items():
+    for node_id, members in groups.items():
         before = _pages_by_node()
-        buffers[node] = allocate(total_bytes * len(members) // len(cpus), members)
+        buffers[node_id] = allocate(total_bytes * len(members) // len(cpus), members)
         added = _pages_by_node() - before
         # A node that is full, or has no memory, is quietly given another node's pages.
-        if len(groups) > 1 and added[node] < 0.9 * added.total():
-            misplaced.add(node)
+        if len(groups) > 1 and added[node_id] < 0.9 * added.total():
+            misplaced.add(node_id)
 
     def work(chosen: Sequence[int]) -> Work:
         shares = (
@@ -93,8 +93,9 @@ def _measure(profile: Profile, cpus: list[int], groups: dict[int, list[int]], to
     by_threads = {count: trial.gbs for count, trial in trials.items()}
     result = Bandwidth(name, by_threads, cpu_share=trials[cores].cpu_share)
 
-    nodes = [node for node in profile.numa if node.id in groups and node.id not in misplaced]
-    for node in nodes:
+    for node in profile.numa:
+        if node.id not in groups or node.id in misplaced:
+            continue
         if len(groups) == 1:
             result.local[node.id] = result.read_gbs
             continue

@@ -69,7 +69,7 @@ def _readings(table: DimmTable) -> list[tuple[str, Reading]]:
     if _letter_is_socket(table):
         found.append(("Dell numbers a socket's slots across its channels in turn.", _dell(table)))
     else:
-        found.append(("The letter in each slot label is its channel.", _read(table, _pattern(r"([A-Z])\d?"))))
+        found.append(("The letter in each slot label is its channel.", _letters(table)))
     found += [("The slot labels pair a channel with a slot.", keys) for keys in _digit_then_letter(table)]
     return [(reason, keys) for reason, keys in found if keys]
 
@@ -115,6 +115,14 @@ def _bare(slot: Slot) -> str:
 
 def _pattern(pattern: str) -> Callable[[Slot], str | None]:
     return lambda slot: match[1] if (match := re.fullmatch(pattern, _bare(slot))) else None
+
+
+def _letters(table: DimmTable) -> Reading:
+    """As in "DIMM_A2". Bare letters may only count the slots, as "DIMM A" to "DIMM D" do on two channels."""
+    bare = _read(table, _pattern(r"([A-Z])"))
+    if bare and _most_per_socket(bare) > (channels_per_socket(table.cpu) or 2):
+        return {}
+    return _read(table, _pattern(r"([A-Z])\d?"))
 
 
 def _letter_is_socket(table: DimmTable) -> bool:

@@ -120,7 +120,6 @@ def _model(cpuinfo: Records) -> str | None:
 
 def _narrowed_nodes(root: Tree, limits: Limits) -> list[int] | None:
     base = root / "sys/devices/system/node"
-    with_memory = (
-        base.cpus("has_memory") or base.cpus("has_normal_memory") or frozenset(base.numbered("node"))
-    )
+    nodes = frozenset(base.numbered("node"))
+    with_memory = nodes & (base.cpus("has_memory") or base.cpus("has_normal_memory") or nodes)
     return sorted(limits.nodes) if limits.nodes and with_memory - limits.nodes else None

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mtptune.probe.tree import label, whole_number
+from mtptune.probe.tree import label, whole_number, without_colours
 
 _UNIT_SHIFTS = {"b": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 _NO_VALUE = re.compile(
@@ -50,8 +50,8 @@ class DimmTable:
     system: str | None = None  # maker and product, of the system and its board
     cpu: str | None = None
     sockets: int | None = None
-    # Values that could not be read, each as (line, key, value). They are unknown in `slots`.
-    odd_values: tuple[tuple[int, str, str], ...] = ()
+    announced_slots: int = 0  # what the memory arrays say that they hold
+    faults: tuple[tuple[int, str], ...] = ()  # what could not be read, each with its line
 
     @property
     def dimms(self) -> list[Slot]:
@@ -66,8 +66,8 @@ class DimmTable:
 class _Record(dict[str, str]):
     """The fields of one record, which remembers the line of each."""
 
-    def __init__(self, kind: str = "device", handle: str = "") -> None:
-        self.kind, self.handle = kind, handle
+    def __init__(self, kind: str = "device", handle: str = "", line: int = 0) -> None:
+        self.kind, self.handle, self.line = kind, handle, line
         self.lines: dict[str, int] = {}
 
     def add(self, key: str, value: str, line: int) -> None:
@@ -81,13 +81,12 @@ class _Record(dict[str, str]):
 
 def parse_dimm_table(text: str) -> DimmTable:
     """Either format, with anything around it. A text that is neither has no slots."""
-    lines = [" ".join(line.split()) for line in re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text).split("\n")]
+    lines = [" ".join(line.split()) for line in without_colours(text).split("\n")]
     records = _udev_records(lines) or _dmidecode_records(lines)
     # Video memory and flash chips are listed as memory devices too.
-    not_ram = {
-        r.handle for r in records if r.kind == "array" and r.stated("Use") not in ("", "System Memory")
-    }
-    devices = [r for r in records if r.kind == "device" and "Size" in r and _is_ram(r, not_ram - {""})]
+    arrays = [r for r in records if r.kind == "array"]
+    not_ram = {r.handle for r in arrays if r.stated("Use") not in ("", "System Memory")}
+    devices = [r for r in records if r.kind == "device" and _is_ram(r, not_ram - {""})]
     processors = [r for r in records if r.kind == "processor" and _is_present(r)]
     names = [r.stated(key) for r in records if r.kind == "system" for key in ("Manufacturer", "Product Name")]
     return DimmTable(
@@ -95,7 +94,8 @@ def parse_dimm_table(text: str) -> DimmTable:
         system=label(" ".join(names)),
         cpu=next(filter(None, (r.stated("Version") for r in processors)), None),
         sockets=len(processors) or None,
-        odd_values=tuple(odd for device in devices for odd in _odd_values(device)),
+        announced_slots=sum(_figure(r, "Number Of Devices") or 0 for r in arrays if r.handle not in not_ram),
+        faults=tuple(fault for device in devices for fault in _faults(device)),
     )
 
 
@@ -111,7 +111,7 @@ def _dmidecode_records(lines: list[str]) -> list[_Record]:
         elif line in _TITLES:
             if handle and any(earlier.handle == handle for earlier in records[-512:]):
                 continue  # the same dump pasted twice
-            record = _Record(_TITLES[line], handle)
+            record = _Record(_TITLES[line], handle, number)
             records.append(record)
             handle = ""
         elif colon and record is not None:
@@ -153,7 +153,7 @@ def _slot(device: _Record) -> Slot:
     return Slot(
         locator=device.stated("Locator"),
         bank=device.stated("Bank Locator"),
-        size_bytes=_size_bytes(device["Size"]),
+        size_bytes=_size_bytes(device.get("Size", "")),
         type=device.stated("Type") or None,
         rated_mts=_figure(device, "Speed"),
         configured_mts=_figure(device, "Configured Memory Speed")
@@ -179,13 +179,13 @@ def _figure(device: Mapping[str, str], key: str) -> int | None:
     return (whole_number(match[1]) or None) if match else None
 
 
-def _odd_values(device: _Record) -> list[tuple[int, str, str]]:
-    keys = [
-        key
-        for key in ("Speed", "Configured Memory Speed", "Configured Clock Speed")
-        if device.stated(key) and _figure(device, key) is None and not device[key].startswith("0")
-    ]
+def _faults(device: _Record) -> list[tuple[int, str]]:
+    for key in ("Size", "Locator"):
+        if device.line and key not in device:
+            return [(device.line, f"this memory device has no '{key}:' line, or is cut off")]
     size = _size_bytes(device["Size"])
-    if size is None and device.stated("Size"):
-        keys.insert(0, "Size")
-    return [(device.lines[key], key, device.stated(key)) for key in keys if size != 0]
+    keys = ["Size"] if size is None and device.stated("Size") else []
+    for key in ("Speed", "Configured Memory Speed", "Configured Clock Speed"):
+        if size != 0 and device.stated(key) and _figure(device, key) is None and device[key][0] != "0":
+            keys.append(key)
+    return [(device.lines[key], f"{key} cannot be '{device.stated(key)}'") for key in keys]

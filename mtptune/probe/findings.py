@@ -10,7 +10,7 @@ from mtptune.probe.memory import Modules
 from mtptune.probe.profile import Cpu, Memory, Profile
 from mtptune.probe.tree import Tree
 
-# Sound machines read at 70 to 90% of their peak. One empty channel in two would give under half.
+# Reads usually reach 70% of the peak or more. One empty channel in two would give under half.
 _LOW_SHARE_OF_PEAK = 0.55
 _SWAP_WORTH_TELLING_GIB = 0.25
 _BUSY_BELOW_CPU_SHARE = 0.85
@@ -41,9 +41,7 @@ def measuring_findings(cpu_share: float | None) -> list[Finding]:
         )
         return [Finding("bandwidth-not-measured", "note", message, "Free some memory and probe again.")]
     if cpu_share < _BUSY_BELOW_CPU_SHARE:
-        message = (
-            f"Other work took {1 - cpu_share:.0%} of the CPU time, so the measured bandwidth is too low."
-        )
+        message = f"Other work took {1 - cpu_share:.0%} of the CPU time, so the bandwidth reads too low."
         return [
             Finding("bandwidth-disturbed", "warning", message, "Run 'mtptune probe' again when it is idle.")
         ]
@@ -56,8 +54,16 @@ def _table_findings(modules: Modules, profile: Profile) -> Iterator[Finding]:
         yield Finding(
             "dimm-table-mismatch",
             "warning",
-            "The DIMM table does not match this machine's CPU or amount of RAM, so its peak may not apply here.",
+            "The DIMM table shows another CPU or amount of RAM than this machine has, so it may not apply.",
             "Save the table on the machine that you probe, or give that machine's files with --root.",
+        )
+    listed, announced = len(modules.table.slots), modules.table.announced_slots
+    if listed < announced:
+        yield Finding(
+            "dimm-table-incomplete",
+            "note",
+            f"The DIMM table announces {announced} slots but lists only {listed}, so counts may be low.",
+            "If the file was cut short, save it again.",
         )
     if memory.channels is not None:
         return
@@ -164,7 +170,7 @@ def _cpu_limits(cpu: Cpu) -> Iterator[Finding]:
             "warning",
             f"A container or cgroup grants {cpu.quota:g} CPUs' worth of time out of {cpu.threads}. An engine "
             "that starts a thread for every core is paused again and again.",
-            f"Use at most {cpu.usable_threads} threads, or raise the limit (docker --cpus, systemd CPUQuota).",
+            f"Use at most {cpu.usable_threads} threads, or raise it (docker --cpus, systemd CPUQuota).",
         )
     if cpu.allowed_cpus:
         yield Finding(

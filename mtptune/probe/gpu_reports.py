@@ -3,18 +3,20 @@
 import csv
 import json
 import re
+from itertools import pairwise
 from typing import Any
 from xml.etree import ElementTree
 
 from mtptune.core.text import MIB
 from mtptune.probe.profile import Gpu
-from mtptune.probe.tree import label, whole_number
+from mtptune.probe.tree import label, whole_number, without_colours
 
 _NVIDIA_UNIFIED = re.compile(r"\b(GB10|Orin|Thor|Xavier|Tegra)\b")
 
 
 def parse_gpu_report(text: str) -> list[Gpu] | None:
     """nvidia-smi's XML, CSV or plain table, or rocm-smi's JSON. None for any other text."""
+    text = without_colours(text)
     for parse in (_from_xml, _from_rocm_json, _from_csv, _from_table):
         gpus = parse(text)
         if gpus is not None:
@@ -114,7 +116,7 @@ def _from_table(text: str) -> list[Gpu] | None:
     driver = re.search(r"Driver Version: (\S+)", text)
     lines = [" ".join(line.split())[:200] for line in text.split("\n")]
     gpus = []
-    for line, following in zip(lines, lines[1:], strict=False):  # noqa: RUF007
+    for line, following in pairwise(lines):
         if card := re.match(r"\| \d+ (.+?) (?:On|Off|WDDM|TCC|MCDM) \|", line):
             memory = re.search(r"\| ([0-9]{1,9})MiB / ([0-9]{1,9})MiB \|", following)
             total, free = (

@@ -180,9 +180,10 @@ def _read_dimm_file(path: Path) -> DimmTable:
             f"{path} lists no memory devices.",
             "Save the table with 'sudo dmidecode > FILE'; without root, dmidecode prints only its header.",
         )
-    for line, key, value in table.odd_values[:1]:
-        example = "16 GB" if key == "Size" else "2400 MT/s"
-        raise InputError(f"{path}, line {line}: {key} cannot be '{value}'.", f"Write it like '{example}'.")
+    if table.faults:
+        line, fault = table.faults[0]
+        fix = "Save the table again, or correct it: sizes read like '16 GB' and speeds like '2400 MT/s'."
+        raise InputError(f"{path}, line {line}: {fault}.", fix)
     return table
 
 

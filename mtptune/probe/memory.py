@@ -14,7 +14,7 @@ from mtptune.probe.profile import Cpu, Memory, Node
 from mtptune.probe.tree import Tree, kib_as_gib
 
 _NO_TABLE = Channels("No DIMM table could be read.")
-_VIRTUAL = "virtual machine"
+_VIRTUAL = "virtual machine"  # a system name that `is_hypervisor` knows
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def portable_cpu() -> Cpu:
     fast, slow = (whole_number(sysctl.get(f"hw.perflevel{level}.physicalcpu")) for level in (0, 1))
     return Cpu(
         model=tidy_name(info.get("brand_raw")),
-        arch=label(arch),
+        arch=label(arch) if flags else None,  # a known architecture with no sets would read as "no AVX2"
         sockets=whole_number(sysctl.get("hw.packages")) or None,
         cores=_ask(lambda: psutil.cpu_count(logical=False)) or None,
         threads=_ask(psutil.cpu_count) or None,

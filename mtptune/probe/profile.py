@@ -1,13 +1,13 @@
 """A machine as data: what the probe finds, and what a profile file may hold. None means unknown."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Final, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from mtptune.core.findings import Finding
 from mtptune.probe.cpulist import MAX_CPUS, parse_list
 
-FORMAT = "mtptune-profile/1"
+FORMAT: Final = "mtptune-profile/1"
 
 Isa = Literal[
     "avx", "avx2", "fma", "f16c", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx",
@@ -47,6 +47,10 @@ def _as_numbers(value: Any) -> Any:
 def _as_text(value: Any) -> Any:
     """YAML reads an unquoted version or name such as 9222 as a number."""
     return str(value) if type(value) in (int, float) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 def _isa_name(value: Any) -> Any:
@@ -203,7 +207,7 @@ class Memory(_Data):
 
 class Gpu(_Data):
     name: Words | None = None
-    vendor: Words | None = None  # nvidia, amd or apple
+    vendor: Annotated[Words, BeforeValidator(_lower)] | None = None  # nvidia, amd or apple
     vram_mib: Index | None = None
     free_mib: Index | None = None
     unified: bool = False  # it shares the system's RAM
@@ -242,11 +246,11 @@ class SharedResult(_Data):
 
 
 class Profile(_Data):
-    format: Literal["mtptune-profile/1"] = "mtptune-profile/1"
+    format: Literal["mtptune-profile/1"] = FORMAT
     name: Words | None = None
     description: Words | None = None
     # measured: probed, with bandwidth. probed: without it. published: written from data sheets.
-    source: Literal["measured", "probed", "published"] = "published"
+    source: Annotated[Literal["measured", "probed", "published"], BeforeValidator(_lower)] = "published"
     os: Words | None = None
     cpu: Cpu = Cpu()
     numa: list[Node] = []

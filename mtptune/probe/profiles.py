@@ -1,6 +1,7 @@
 """Reading and writing profile files, and the ones that ship with mtptune."""
 
 import os
+import re
 import reprlib
 from pathlib import Path
 from typing import Any, get_args
@@ -12,8 +13,10 @@ from pydantic_core import ErrorDetails
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.files import write_atomic
 from mtptune.core.findings import Finding
+from mtptune.core.text import read_text
 from mtptune.core.yamlfile import YamlFile, read_yaml
-from mtptune.probe.profile import FORMAT, Profile, SharedResult, peak_gbs
+from mtptune.probe.match import differences
+from mtptune.probe.profile import FORMAT, Profile, peak_gbs
 
 _HEADER = "# An mtptune hardware profile. Edit it freely; null means unknown.\n"
 
@@ -58,17 +61,24 @@ def save_profile(profile: Profile, path: Path) -> None:
     write_atomic(path, profile_text(profile))
 
 
-def results_to_keep(path: Path) -> list[SharedResult]:
-    """Before a probe is saved over `path`: the sweeps in it, which took hours and cannot be probed again."""
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        raise InputError(f"{path} is a folder.", "Name a file, such as machine.yaml.")
-    if not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113
-        return []
+def with_results_kept(profile: Profile, path: Path) -> Profile:
+    """For a probe that is to be saved over `path`: the sweeps there took hours, and must not be lost."""
+    if not re.search(r"(?m)^\W*results\W*:(?!\s*\[\])", _text_if_any(path)):
+        return profile
     try:
-        return read_profile(path).results
+        earlier = read_profile(path)
     except InputError as error:
-        fix = "It was not overwritten. Correct it, delete it or choose another name."
-        raise InputError(error.cause, fix) from error
+        raise InputError(error.cause, "It holds results, so correct it or choose another name.") from error
+    if earlier.results and (changes := differences(earlier, profile)):
+        raise InputError(f"{path} holds results from other hardware ({changes[0]}).", "Choose another name.")
+    return profile.model_copy(update={"results": earlier.results})
+
+
+def _text_if_any(path: Path) -> str:
+    try:
+        return read_text(path, "profile") if path.is_file() else ""
+    except (InputError, OSError):
+        return ""
 
 
 def profile_text(profile: Profile) -> str:

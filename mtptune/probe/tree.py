@@ -71,6 +71,11 @@ def kib_as_gib(value: str | None) -> float | None:
     return round(int(match[1]) / MIB, 2) if match else None
 
 
+def without_colours(text: str) -> str:
+    """Text captured from a terminal keeps its escape codes."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+
+
 def label(text: str | None) -> str | None:
     """A name from firmware or a driver, on one short line."""
     return " ".join("".join(c if c.isprintable() else " " for c in text or "").split())[:120] or None
