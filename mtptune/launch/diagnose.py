@@ -224,7 +224,7 @@ def _out_of_memory(code: str, facts: Facts) -> tuple[Kind, str, str]:
     what += f", asking for {size:,.0f} MiB" if size else ""
     fix = "Lower ctx or ubatch, or keep more of the model in RAM with gpu_layers or cpu_moe."
     copies = facts.get("pipeline_copies") or 1
-    if memory == "RAM" or facts.get("gpus") == 0:
+    if memory == "RAM" or (memory != "VRAM" and facts.get("gpus") == 0):
         fix = _LESS_RAM
     elif facts.get("loaded"):
         fix = f"Long prompts need more VRAM than the sizes printed at load; leave about 1 GiB free. {fix}"

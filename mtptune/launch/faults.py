@@ -20,7 +20,9 @@ def _rules(**patterns: str) -> dict[str, re.Pattern[str]]:
 # Lines that name a cause. The earliest line wins, and within one line the first rule.
 _CAUSES = _rules(
     bad_argument=r"error: (?:unknown|invalid) (?:argument|parameter)|error while handling (?:argument|env)"
-    r"|legacy speculative option|Invalid cache type|Unsupported cache type|error: invalid value for",
+    r"|legacy speculative option|Invalid cache type|Unsupported cache type|error: invalid value for"
+    # ik follows any complaint about its arguments with its whole usage.
+    r"|(?m:^[^\n]+\n(?=[^\n]{0,80}usage: [^\n]+ \[options\]))",
     missing_library=r"error while loading shared libraries|Library not loaded|version `\S+' not found"
     r"|\.dll was not found",
     foreign_library=r"symbol lookup error|Symbol not found",

@@ -36,37 +36,42 @@ class Transcript(BaseModel):
 
 
 def interview(binary: Path) -> Transcript:
-    """Raises InputError. A wrapper script is asked every time, since what it starts cannot be seen."""
+    """Raises InputError. What a wrapper script starts cannot be seen, so its version is asked each time."""
     try:
         if not binary.is_file():
             raise InputError(f"{binary} is not a program.", "Give the path of llama-server.")
         with binary.open("rb") as file:
             is_script = file.read(2) == b"#!"
         files = [binary] if is_script else [binary, *_own_libraries(binary)]
-        stamp = _stamp(files)
+        version = _ask(binary, "--version")[1] if is_script else None
+        stamp = _digest(_stamp(files), version or "")
         cache = home() / "cache" / "engines" / f"{_digest(str(binary))}.json"
         with suppress(OSError, ValueError):
             known = Transcript.model_validate_json(cache.read_bytes())
-            if known.stamp == stamp and not is_script:
+            if known.stamp == stamp:
                 return known
-        said = _ask_all(binary, files, stamp)
+        said = _ask_all(binary, files, stamp, version)
     except OSError as error:
         failure = cannot_start(str(binary), error)
         raise InputError(failure.cause, failure.fix) from error
-    if not is_script:
-        with suppress(MtptuneError):  # a home that cannot be written costs only time
-            write_atomic(cache, said.model_dump_json())
+    with suppress(MtptuneError):  # a home that cannot be written costs only time
+        write_atomic(cache, said.model_dump_json())
     return said
 
 
-def _ask_all(binary: Path, files: list[Path], stamp: str) -> Transcript:
+def _ask_all(binary: Path, files: list[Path], stamp: str, version: str | None) -> Transcript:
     usage = _usage(binary)
-    version = _ask(binary, "--version")[1]
+    version = version or _ask(binary, "--version")[1]
     is_mainline = "--list-devices" in usage
     start = ["-m", "no-such-model.gguf", "--host", address.LOOPBACK, "--port", str(address.free_port())]
     code, log = _ask(binary, *start, *(("-lv", "4") if is_mainline and "-lv," in usage else ()))
     if (failure := diagnose(log, code)) and failure.kind == "bad_binary":
         raise InputError(f"{binary} does not run. {failure.cause}", failure.fix)
+    # All of ik's programs print the same help, but only its server logs records.
+    if "--run-time-repack" in usage and "no-such-model" in log and not re.search(r"INFO \[|\"INFO\"", log):
+        raise InputError(
+            f"{binary} is another of ik_llama.cpp's programs.", "Give the llama-server beside it."
+        )
     contents = []
     for path in files:
         with path.open("rb") as file:

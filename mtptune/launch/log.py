@@ -347,9 +347,10 @@ def _bench_table(text: str) -> Facts:
     rows = []
     for line in re.findall(r"\|[^\n]*\|", text):
         cells = [cell.strip() for cell in line.strip("|").split("|")]
-        if "S_TG t/s" in cells and "S_PP t/s" in cells:
-            columns = cells
-        elif len(cells) == len(columns) and all(re.fullmatch(DECIMAL, cell) for cell in cells):
+        if {"PP", "S_TG t/s", "S_PP t/s"} <= set(cells):
+            columns = cells[cells.index("PP") :]
+        cells = cells[-len(columns) :]  # a container's prefix may hold a bar of its own
+        if len(cells) == len(columns) and all(re.fullmatch(DECIMAL, cell) for cell in cells):
             rows.append(dict(zip(columns, map(number, cells), strict=True)))
     return {
         "sweep_rows": len(rows) or None,

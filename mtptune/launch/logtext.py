@@ -9,9 +9,7 @@ INTEGER = r"(\d{1,18})"
 DECIMAL = r"(\d{1,18}(?:[.,]\d{1,18})?)"
 
 _COLOURS = re.compile(r"(?:\x1b|#033|\\x1b|\\u001b)\[[0-9;?]{0,20}[A-Za-z]")
-_LINE_START = re.compile(
-    r"\| +\d|(?:llama|llm|ggml|load|print|common)_\w+: |(?:INFO|WARN| ERR) \[|\S*\d[.:]\d\d[.:]\d"
-)
+_LINE_START = re.compile(r"\| +\d|(?:llama|llm|ggml|load|print|common)_\w+: |INFO \[|\S*\d[.:]\d\d[.:]\d")
 
 
 def number(text: str) -> float:
@@ -34,10 +32,8 @@ def line_at(text: str, position: int) -> str:
 def _unwrapped(lines: list[str]) -> list[str]:
     """A console that wraps leaves many different lines of exactly its width, and hardly any longer."""
     widths = Counter(len(line) for line in set(lines) if 79 <= len(line) <= 300)
-    if not widths:
-        return lines
-    width, count = widths.most_common(1)[0]
-    if count < 3 or sum(len(line) > width for line in lines) > count // 4:
+    width = max((each for each, count in widths.items() if count >= 3), default=0)
+    if not width or sum(len(line) > width for line in lines) > widths[width] // 4:
         return lines
     joined: list[list[str]] = []
     for line in lines:

@@ -65,7 +65,7 @@ class Nvml:
 
     def vram_mib(self, pids: Collection[int]) -> float | None:
         """None when none of `pids` is listed: in a container, the driver knows them by other numbers."""
-        sizes = []
+        sizes: list[Any] = []
         for device in self.devices:
             # CUDA is listed as compute, and Vulkan as graphics or as both.
             listed = _try(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []

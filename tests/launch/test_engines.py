@@ -43,6 +43,13 @@ def test_a_build_is_asked_again_only_when_it_or_its_libraries_change(portable_pa
     assert inspect_engine(binary).fingerprint != first.fingerprint
 
 
+def test_another_of_iks_programs_is_refused(ik_path):
+    if not ik_path.with_name("llama-cli").exists():
+        pytest.skip("llama-cli was not built")
+    with pytest.raises(InputError, match="llama-server beside it"):
+        inspect_engine(ik_path.with_name("llama-cli"))
+
+
 def test_a_real_binary_without_its_libraries_names_one(portable_path, tmp_path):
     with pytest.raises(InputError, match=r"libllama|libmtmd"):
         inspect_engine(shutil.copy(portable_path, tmp_path))

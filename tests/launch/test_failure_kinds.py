@@ -36,12 +36,20 @@ def test_failure_kind_02_a_drafter_with_another_vocabulary(real, engine, small_m
     assert "draft-vocabulary" in findings(server.log_text())
 
 
-def test_failure_kind_03_mtp_with_two_slots_is_judged_by_its_drafts(real, ask, engine, mtp_flags):
-    with real(*mtp_flags, "-np", "2") as server:
-        drafted = ask(server).drafted > 0
-        assert verdicts(server.effects(Settings(spec="mtp"))) == {"spec": drafted}
-    assert drafted == (engine.caps.family == "mainline")
-    assert ("spec-not-in-effect" in findings(server.log_text())) != drafted
+def test_failure_kind_03_mtp_with_two_slots_drafts_or_is_explained(real, ask, engine, mtp_flags):
+    server = real(*mtp_flags, "-np", "2")
+    if engine.caps.family == "ik":
+        assert "-np 1" in failure_of(server).fix
+    else:
+        with server:
+            ask(server)
+            assert verdicts(server.effects(Settings(spec="mtp"))) == {"spec": True}
+
+
+def test_failure_kind_03_a_dropped_mtp_stage_is_not_in_effect():
+    text = "MTP is not supported with parallel slots yet, removing the MTP stage\nmodel loaded"
+    assert verdicts(effects(Settings(spec="mtp"), read_log(text))) == {"spec": False}
+    assert "spec-not-in-effect" in findings(text)
 
 
 def test_failure_kind_04_a_drafter_that_never_drafts(serve, fake, ask):
@@ -81,16 +89,17 @@ def test_failure_kind_09_a_failed_mlock_is_not_out_of_memory(field_log):
 
 
 @pytest.mark.skipif(not shutil.which("prlimit"), reason="needs prlimit")
-@pytest.mark.parametrize("limit", [0, 7 << 20])
-def test_failure_kind_09_mlock_on_a_real_server_follows_the_limit(real, engine, limit):
+@pytest.mark.parametrize("enough", [False, True])
+def test_failure_kind_09_mlock_on_a_real_server_follows_the_limit(real, engine, mtp_model, enough):
+    size, is_root = mtp_model.stat().st_size, os.geteuid() == 0
     # Root may lock any amount unless it gives that right up.
-    prefix = ["setpriv", "--bounding-set=-ipc_lock"] if os.geteuid() == 0 else []
-    prefix += ["prlimit", f"--memlock={limit}"]
+    prefix = ["setpriv", "--bounding-set=-ipc_lock"] if is_root and not enough else []
+    prefix += ["prlimit", f"--memlock={2 * size if enough and not is_root else size // 2}"]
     if not shutil.which(prefix[0]) or subprocess.run([*prefix, "true"], check=False).returncode:
         pytest.skip("the limit cannot be set here")
     flags = ["--mlock"] if engine.caps.has("--mlock") else ["--load-mode", "mmap+mlock"]
     with real(*flags, prefix=prefix) as server:
-        assert verdicts(server.effects(Settings(mlock=True))) == {"mlock": limit > 0}
+        assert verdicts(server.effects(Settings(mlock=True))) == {"mlock": enough}
 
 
 def test_failure_kind_10_out_of_vram_at_load_names_the_first_error(field_log):
@@ -169,11 +178,18 @@ def test_failure_kind_16_asked_for_beside_in_effect_on_a_real_server(real, engin
             assert set(verdicts(server.effects(Settings(mla=2, merge_up_gate=True))).values()) == {False}
 
 
-@pytest.mark.parametrize("args", [("-fmoe",), ("--draft-max", "3"), ("-fa", "--metrics"), ("-t", "many")])
+@pytest.mark.parametrize(
+    "args", [("-fmoe",), ("--draft-max", "3"), ("-fa", "--metrics"), ("-ot", "a=NOWHERE")]
+)
 def test_failure_kind_17_a_flag_that_the_build_rejects_is_named(real, args):
     server = real(*args)
     assert failure_of(server).kind == "rejected_flag"
     assert server.facts()["flag"] == args[0]
+
+
+@pytest.mark.parametrize("args", [("-t", "many"), ("--spec-type", "unheard-of"), ("-ctk", "q3_0")])
+def test_failure_kind_17_a_value_that_the_build_rejects(real, args):
+    assert failure_of(real(*args)).kind == "rejected_flag"
 
 
 def test_failure_kind_17_a_bare_flag_is_blamed_and_not_the_word_it_swallowed(field_log):
