@@ -2,20 +2,41 @@
 
 from mtptune.core.findings import Finding
 from mtptune.report import wording as say
-from mtptune.report.document import Block, CommandLine, Notices, Paragraph, Section, aside, section
+from mtptune.report.document import (
+    Block,
+    Column,
+    CommandLine,
+    Notices,
+    Paragraph,
+    Section,
+    Table,
+    aside,
+    number,
+    section,
+    table,
+)
 from mtptune.report.view import View, name_of
 from mtptune.sweep.result import Entry, Result
+
+_SHORTENED = {"faster": "is faster", "no_difference": "shows no measurable difference", "slower": "is slower"}
+_KEPT = {"no_difference": "No measurable difference", "slower": "The alternatives are slower"}
 
 
 def answer(view: View) -> Section | None:
     result = view.run.result
     blocks = _concluded(view, result) if result else _so_far(view)
-    fix = "The report shows what could be read."
-    damage = [Finding("damaged-run", "warning", text, fix) for text in view.run.damage]
-    findings = sorted(result.findings if result else [], key=lambda f: f.severity != "error")
     # A warning about the measurement belongs beside the figure that it puts in doubt.
-    urgent = damage + [finding for finding in findings if finding.severity != "note"]
+    urgent = sorted(
+        (finding for finding in findings(view) if finding.severity != "note"),
+        key=lambda finding: finding.severity != "error",
+    )
     return section("", *blocks, Notices(urgent) if urgent else None)
+
+
+def findings(view: View) -> list[Finding]:
+    fix = "The report shows what could be read."
+    damage = [Finding("damaged-run", "warning", text, fix) for text in view.damage]
+    return damage + (view.run.result.findings if view.run.result else [])
 
 
 def command(caption: str, configuration: Entry) -> CommandLine | None:
@@ -24,111 +45,109 @@ def command(caption: str, configuration: Entry) -> CommandLine | None:
     return CommandLine(caption, line) if configuration.argv else None
 
 
+def _named(role: str, configuration: Entry) -> CommandLine | None:
+    name = name_of(configuration)
+    return command(role if name.lower() == role.lower() else f"{role} ({name})", configuration)
+
+
 def _concluded(view: View, result: Result) -> list[Block | None]:
     if view.winner:
-        blocks = _shortened(view, result) if result.kind == "ablate" else _won(view, result)
-    elif result.kind == "bench" and not result.comparisons and len(view.by_config) <= 1:
-        blocks = _timed_alone(result.baseline)
-    else:
-        blocks = _kept(view, result)
-    tested = result.context_tested_tokens
-    return [*blocks, aside(f"It also answered a prompt of {tested:,} tokens." if tested else None)]
+        return _won(view, result)
+    if result.kind == "bench" and not result.comparisons:
+        return _timed_alone(result.baseline)
+    return _kept(view, result)
 
 
 def _won(view: View, result: Result) -> list[Block | None]:
     best = result.best
-    if best.gain is None:
-        headline = Paragraph(
-            "This command works, but it could not be compared with the baseline.", "headline"
-        )
-    elif best.verdict == "faster":
-        headline = Paragraph(f"{say.gain_phrase(best)} the {view.goal} of the baseline.", "success")
-    else:
-        text = (
-            f"{say.verdict(best.verdict).capitalize()}: {say.gain_phrase(best)} the baseline's {view.goal}."
-        )
-        headline = Paragraph(text, "headline")
+    role = view.role.capitalize()
+    losses = [name for name, own in result.by_workload.items() if own.config == view.baseline]
     return [
-        headline,
-        command(f"Recommended: {name_of(best)}", best),
-        _speeds(best, result.baseline),
-        aside(_proof(best)),
-        command("Baseline", result.baseline),
+        _shortened(view, result) if result.kind == "ablate" else _gained(view, best),
+        command("Shortest command", best) if result.kind == "ablate" else _named(role, best),
+        Paragraph(f"The baseline is still better for: {say.listed(losses, glue=', ')}.") if losses else None,
+        _speeds({role: best, "Baseline": result.baseline}),
+        aside(_proof(best), _context(result, f"The {view.role} command")),
+        _named("Baseline", result.baseline),
     ]
 
 
-def _shortened(view: View, result: Result) -> list[Block | None]:
+def _gained(view: View, best: Entry) -> Paragraph:
+    if best.gain is None:
+        return Paragraph("This command works, but it could not be compared with the baseline.", "headline")
+    figure = say.gain_phrase(best, f"the baseline's {view.goal}")
+    if best.verdict == "faster":
+        return Paragraph(f"Confirmed: {figure}.", "success")
+    return Paragraph(f"{say.verdict(best.verdict).capitalize()}: {figure}.", "headline")
+
+
+def _shortened(view: View, result: Result) -> Paragraph:
     best = result.best
     dropped = sum(not flag.kept for flag in result.flags)
     without = f"Without {dropped} of its {say.count(len(result.flags), 'flag')}" if dropped else "Shortened"
-    outcome = {
-        "faster": "is faster",
-        "no_difference": "shows no measurable difference",
-        "slower": "is slower",
-    }
-    text = f"{without}, the command {outcome.get(best.verdict, 'is not confirmed to be as fast')}"
-    figure = f": {say.gain_phrase(best)} the {view.goal}." if best.gain is not None else "."
-    return [
-        Paragraph(text + figure, "success" if best.verdict in ("faster", "no_difference") else "headline"),
-        command("Shortest command", best),
-        _speeds(best, result.baseline),
-        aside(_proof(best)),
-        command("Baseline", result.baseline),
-    ]
+    outcome = _SHORTENED.get(best.verdict, "is not confirmed to be as fast")
+    figure = "" if best.gain is None else f": {say.gain_phrase(best, f'the {view.goal}')}"
+    sound = best.verdict in ("faster", "no_difference")
+    return Paragraph(f"{without}, the command {outcome}{figure}.", "success" if sound else "headline")
 
 
 def _kept(view: View, result: Result) -> list[Block | None]:
-    rivals = [one for one in result.comparisons if one.config != view.baseline and one.gain is not None]
-    closest = max((r for r in rivals if r.verdict != "failed"), key=lambda r: r.gain or 0, default=None)
-    if result.kind == "ablate":
+    rivals = [
+        one
+        for one in result.comparisons
+        if one.config != view.baseline and one.gain is not None and one.verdict != "failed"
+    ]
+    closest = max(rivals, key=lambda one: one.gain or 0, default=None)
+    specialists = [name for name, own in result.by_workload.items() if own.config != view.baseline]
+    if result.baseline.verdict == "failed":
+        headline = "Nothing can be recommended: the baseline failed, and nothing was confirmed in its place."
+    elif result.kind == "ablate":
         headline = "No shorter command was shown to be as fast: keep this one."
     else:
-        reasons = {"no_difference": "No measurable difference", "slower": "The alternatives are slower"}
-        reason = reasons.get(closest.verdict if closest else "", "Nothing was confirmed to be better")
-        headline = f"{reason}: keep the baseline."
-    challenger = closest and Paragraph(
-        f"The closest challenger, {name_of(closest)}, had {say.gain_phrase(closest)} "
-        f"the baseline's {view.goal}."
-    )
+        reason = _KEPT.get(closest.verdict if closest else "", "Nothing was confirmed to be better")
+        headline = f"{reason}{' on the whole mix' * bool(specialists)}: keep the baseline."
+    gaining = f"Other settings do gain on: {say.listed(specialists, glue=', ')}."
     return [
         Paragraph(headline, "headline"),
-        command("Baseline", result.baseline),
-        challenger,
-        _speeds(result.baseline),
-        aside(closest and _proof(closest)),
+        _named("Baseline", result.baseline),
+        closest and _challenger(view, closest),
+        Paragraph(gaining) if specialists else None,
+        _speeds({"Baseline": result.baseline} | ({"Challenger": closest} if closest else {})),
+        aside(closest and _proof(closest), _context(result, "The baseline")),
     ]
 
 
+def _challenger(view: View, closest: Entry) -> Paragraph:
+    figure = say.gain_phrase(closest, f"the baseline's {view.goal}")
+    doubt = " Among several challengers, a lead that narrow may be chance." * (closest.verdict == "faster")
+    return Paragraph(f"The closest challenger, {name_of(closest)}, had {figure}.{doubt}")
+
+
 def _timed_alone(only: Entry) -> list[Block | None]:
-    interval = say.span(only.decode_tps_low, only.decode_tps_high)
-    certainty = f"95% interval {interval}" if interval else "too few launches for an interval"
-    text = f"Decodes {say.amount(only.decode_tps)} tokens per second ({certainty})."
+    interval = say.certainty(say.span(only.decode_tps_low, only.decode_tps_high))
+    text = f"Decodes {say.amount(only.decode_tps)} tokens per second ({interval})."
     return [
         Paragraph(text if only.decode_tps else "Nothing could be timed.", "headline"),
         command("Command", only),
-        _speeds(only),
+        _speeds({"": only}),
     ]
 
 
 def _so_far(view: View) -> list[Block | None]:
     if view.status == "unfinished":
-        headline = "This run has not finished, so nothing is confirmed yet."
-        next_step = "If it has stopped, repeat the command that started it to resume."
+        headline = Paragraph("This run has not finished, so nothing is confirmed yet.", "headline")
+        next_step = "If the run has stopped, repeat the command that started it to resume."
     else:
-        headline = "This run's result cannot be read, so nothing here is confirmed."
-        next_step = "Repeat the command that started it to write the result again from the samples."
+        headline = Paragraph("This run's result cannot be read, so nothing here is confirmed.", "headline")
+        next_step = "Repeat the command that started the run to write its result again from the samples."
     leader, baseline = view.leader, view.find(view.baseline)
     if leader is None:
-        return [
-            Paragraph(headline, "headline"),
-            Paragraph("No configuration has a valid timing."),
-            aside(next_step),
-        ]
-    against = baseline.entry if baseline and baseline is not leader else None
+        return [headline, Paragraph("No configuration has run soundly so far."), aside(next_step)]
+    against = {"Baseline": baseline.entry} if baseline and baseline is not leader else {}
     return [
-        Paragraph(headline, "headline"),
-        command(f"Best so far, unconfirmed: {leader.name}", leader.entry),
-        _speeds(leader.entry, against),
+        headline,
+        _named("Best so far, unconfirmed", leader.entry),
+        _speeds({"Best so far": leader.entry} | against),
         aside("The best of many noisy trials tends to look better than it is.", next_step),
     ]
 
@@ -136,23 +155,25 @@ def _so_far(view: View) -> list[Block | None]:
 def _proof(configuration: Entry) -> str | None:
     if configuration.gain is None or not configuration.rounds:
         return None
-    return f"The gain comes from {say.count(configuration.rounds, 'round')} of paired runs on fresh prompts."
+    return f"Measured in {say.count(configuration.rounds, 'round')} of paired launches on fresh prompts."
 
 
-def _speeds(shown: Entry, baseline: Entry | None = None) -> Paragraph | None:
-    measures = [
-        ("decode", "decode_tps", " tok/s"),
-        ("prefill", "prefill_tps", " tok/s"),
-        ("first token", "ttft_ms", " ms"),
-        ("energy", "tokens_per_joule", " tok/J"),
-        ("VRAM", "vram_mib", " MiB"),
-        ("RAM", "rss_mib", " MiB"),
-    ]
-    parts = []
-    for name, field, unit in measures:
-        if (value := getattr(shown, field)) is not None:
-            before = getattr(baseline, field, None)
-            against = "" if before is None else f" (baseline {say.amount(before)})"
-            parts.append(f"{name} {say.amount(value)}{unit}{against}")
-    text = ", ".join(parts)
-    return Paragraph(f"{text[0].upper()}{text[1:]}.") if parts else None
+def _context(result: Result, subject: str) -> str | None:
+    tokens = result.context_tested_tokens
+    return f"{subject} also answered a prompt of {tokens:,} tokens." if tokens else None
+
+
+def _speeds(by_role: dict[str, Entry]) -> Table | None:
+    return table(
+        {
+            Column(""): role,
+            number("Decode tok/s"): say.amount(one.decode_tps),
+            number("Prefill tok/s"): say.amount(one.prefill_tps),
+            number("First token ms"): say.whole(one.ttft_ms),
+            number("Tokens per joule"): say.amount(one.tokens_per_joule),
+            number("VRAM MiB"): say.whole(one.vram_mib),
+            number("RAM MiB"): say.whole(one.rss_mib),
+        }
+        for role, one in by_role.items()
+        if one.decode_tps or one.prefill_tps
+    )

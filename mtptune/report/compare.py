@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from mtptune.core.findings import Finding
 from mtptune.probe.match import differences
@@ -21,6 +22,7 @@ from mtptune.report.document import (
 )
 from mtptune.report.outcomes import gain_cells
 from mtptune.report.problems import engine_words, machine_words, model_words
+from mtptune.report.redact import redacted
 from mtptune.report.view import View
 from mtptune.sweep.result import Entry
 
@@ -34,13 +36,13 @@ class Standing:
 
 
 def run_names(views: list[View]) -> list[str]:
-    """The shortest ends of the folders' paths that tell them apart."""
-    paths = [view.run.folder.resolve().parts for view in views]
+    """The shortest ends of the folders' paths that tell them apart without naming whose home they are in."""
+    paths = [Path(redacted(str(view.run.folder.resolve()))).parts for view in views]
     for depth in range(1, max(map(len, paths)) + 1):
         names = ["/".join(parts[-depth:]).replace("//", "/") for parts in paths]
         if len(set(names)) == len(set(paths)):
             break
-    return names
+    return [f"{name} ({place})" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
 
 def _models(view: View) -> list[object]:

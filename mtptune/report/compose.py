@@ -7,10 +7,9 @@ from mtptune.report import wording as say
 from mtptune.report.answer import answer
 from mtptune.report.compare import comparison, run_names
 from mtptune.report.document import Part
-from mtptune.report.view import View
+from mtptune.report.view import TEXT_ROWS, View
 from mtptune.sweep.run import Run
 
-TEXT_ROWS = 12
 PAGE_ROWS = 60
 
 _KINDS = {
@@ -24,7 +23,7 @@ _KINDS = {
 
 
 def compose(runs: Sequence[Run], *, page: bool = False) -> list[Part]:
-    """The report of these runs. Text has less room than the page: of several runs it gives only the answers."""
+    """Text has less room than the page: it cuts tables sooner, and of several runs gives only the answers."""
     views = [View(run, PAGE_ROWS if page else TEXT_ROWS) for run in runs]
     if len(views) == 1:
         return [_part(views[0], _title(views[0]), in_full=True)]

@@ -27,16 +27,11 @@ def _colour(view: View, one: Measured) -> Colour:
     return "good" if one.entry.config == view.winner else "neutral"
 
 
-def _label(view: View, one: Measured) -> str:
-    marks = {"good": " (recommended)", "bad": " (failed)"}
-    return one.name + marks.get(_colour(view, one), "")
-
-
 def configurations(view: View) -> Figure | None:
     shown = view.top(MOST_ROWS)
     if len(shown) < 2:
         return None
-    rows = [Row(_label(view, one), one.score, one.low, one.high, _colour(view, one)) for one in shown]
+    rows = [Row(view.label(one), one.score, one.low, one.high, _colour(view, one)) for one in shown]
     baseline = view.find(view.baseline)
     reference = baseline and Reference(baseline.score, "baseline")
     chart = RowChart(f"{view.goal.capitalize()} by configuration", view.unit, rows, reference)
@@ -71,7 +66,7 @@ def vram(view: View) -> Figure | None:
         "neutral": "others",
         "bad": "failed",
         "base": "baseline",
-        "good": "recommended",
+        "good": view.role,
     }
     series = []
     for colour, label in labels.items():
@@ -86,7 +81,7 @@ def ceiling(view: View, ceiling_tps: float, fastest_plain: Measured | None) -> F
     best = view.find(view.winner) if view.run.result else view.leader
     shown = {one.entry.config: one for one in (view.find(view.baseline), fastest_plain, best) if one}
     rows = [
-        Row(_label(view, one), speed, one.entry.decode_tps_low, one.entry.decode_tps_high, _colour(view, one))
+        Row(view.label(one), speed, one.entry.decode_tps_low, one.entry.decode_tps_high, _colour(view, one))
         for one in shown.values()
         if (speed := one.entry.decode_tps)
     ]

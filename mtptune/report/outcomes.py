@@ -123,19 +123,10 @@ def configurations(view: View) -> Section | None:
 
 
 def _configuration(view: View, one: Measured) -> Cells:
-    notes = [
-        "recommended" if one.entry.config == view.winner else None,
-        "baseline" if one.entry.config == view.baseline and "baseline" not in one.name else None,
-        "failed" if one.entry.verdict == "failed" else None,
-        f"{len(one.workloads)} of {len(view.workloads)} workloads"
-        if len(one.workloads) < len(view.workloads)
-        else None,
-    ]
-    note = ", ".join(filter(None, notes))
     decoding = view.objective == Objective.DECODE
     other = ("Prefill tok/s", one.entry.prefill_tps) if decoding else ("Decode tok/s", one.entry.decode_tps)
     return {
-        Column("Configuration"): f"{one.name} ({note})" if note else one.name,
+        Column("Configuration"): view.label(one),
         number(view.unit.capitalize()): say.amount(one.score),
         number("95% interval"): say.span(one.low, one.high),
         number(other[0]): say.amount(other[1]),
@@ -146,7 +137,7 @@ def _configuration(view: View, one: Measured) -> Cells:
 
 def ceiling(view: View) -> Section | None:
     limit = view.run.header and view.run.header.ceiling_tps
-    timed = [one for one in view.measured if one.entry.decode_tps and one.entry.verdict != "failed"]
+    timed = [one for one in view.sound if one.entry.decode_tps]
     if not limit or limit <= 0 or not timed:
         return None
     plain = max((one for one in timed if not one.drafts), key=lambda o: o.entry.decode_tps or 0, default=None)

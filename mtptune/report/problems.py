@@ -37,9 +37,7 @@ def failures(view: View) -> Section | None:
         "What failed",
         Terms(items) if items else None,
         aside(left_out(len(groups), len(items), "the output of --json")),
-        Paragraph(f"Left out as unfit to time: {say.count(void.total(), 'request')}: {say.listed(reasons)}.")
-        if void
-        else None,
+        Paragraph(f"Requests left out as unfit to time: {say.listed(reasons, glue=', ')}.") if void else None,
         Paragraph(f"Asked for, but not in effect: {say.listed(ignored)}.") if ignored else None,
     )
 
@@ -71,9 +69,7 @@ def setup(view: View) -> Section | None:
         items += [("Environment", " ".join(f"{name}={value}" for name, value in header.environment.items()))]
     tokens = view.request.get("tokens")
     length = f", up to {tokens} tokens an answer" if tokens else ""
-    items.append(
-        ("Workloads", say.listed(view.workloads).replace("; ", ", ") + length * bool(view.workloads))
-    )
+    items.append(("Workloads", say.listed(view.workloads, glue=", ") + length * bool(view.workloads)))
     known = [(term, text) for term, text in items if text]
     return section("Setup", Terms(known) if known else None)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from textwrap import wrap
 
 from rich.console import Console
 from rich.padding import Padding
@@ -62,12 +63,26 @@ def _print_table(block: Table, console: Console) -> None:
     drawn = widgets.table(headings, rows)
     drawn.collapse_padding = True
     natural = console.measure(drawn, options=console.options.update_width(10_000)).maximum
-    for index, column in enumerate(block.columns):
-        if column.kind == "number" and natural > console.width >= 70:
-            # Short of room, a heading or a label wraps; a figure never does.
-            words = [*column.heading.split(), *(row[index] for row in rows)]
-            drawn.columns[index].width = max(map(len, words))
+    if natural > console.width:
+        for index, width in _figure_widths(block, console.width).items():
+            drawn.columns[index].width = width
     console.print(drawn)
+
+
+def _figure_widths(block: Table, room: int) -> dict[int, int]:
+    """Short of room, headings and labels wrap before a figure does. Empty where not even that is enough."""
+    numbers = {index: column for index, column in enumerate(block.columns) if column.kind == "number"}
+    for heading_lines, label_width in ((2, 14), (9, 8)):
+        widths = {}
+        for index, column in numbers.items():
+            width = max(map(len, [*column.heading.split(), *(row[index] for row in block.rows)]))
+            while len(wrap(column.heading, width)) > heading_lines:
+                width += 1
+            widths[index] = width
+        labels = label_width * (len(block.columns) - len(numbers))
+        if sum(widths.values()) + labels + 2 * (len(block.columns) - 1) <= room:
+            return widths
+    return {}
 
 
 def _print_terms(items: list[tuple[str, str]], console: Console) -> None:

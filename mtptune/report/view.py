@@ -7,11 +7,13 @@ from typing import Any
 
 from mtptune.sweep.objective import WORDS, Metric, Objective
 from mtptune.sweep.result import Curve, Entry
-from mtptune.sweep.run import RESULT, Run
+from mtptune.sweep.run import RESULT, SAMPLES, Run
 from mtptune.sweep.sample import BASELINE, Sample, grouped
 from mtptune.sweep.speculation import curves
 from mtptune.sweep.stats import level
 from mtptune.sweep.summary import entry
+
+TEXT_ROWS = 12
 
 # The objective's unit, and the factor from its metric to that unit.
 _UNITS = {
@@ -45,7 +47,7 @@ def name_of(configuration: Entry | Sample) -> str:
 @dataclass(frozen=True)
 class View:
     run: Run
-    most_rows: int  # longer lists are cut to this
+    most_rows: int = TEXT_ROWS  # longer lists are cut to this
 
     @property
     def request(self) -> dict[str, Any]:
@@ -61,6 +63,12 @@ class View:
         if self.run.result:
             return "finished"
         return "result_unreadable" if (self.run.folder / RESULT).exists() else "unfinished"
+
+    @property
+    def damage(self) -> list[str]:
+        run = self.run
+        lost = run.result and not run.samples and not any(SAMPLES in text for text in run.damage)
+        return run.damage + ([f"{run.folder / SAMPLES} is missing or empty."] if lost else [])
 
     @property
     def objective(self) -> Objective:
@@ -82,6 +90,11 @@ class View:
         """The recommended configuration, unless that is the baseline."""
         result = self.run.result
         return result.best.config if result and result.best.config != self.baseline else None
+
+    @property
+    def role(self) -> str:
+        """What the winner is called."""
+        return {"ablate": "shortest", "bench": "fastest"}.get(self.kind or "", "recommended")
 
     @property
     def baseline(self) -> str:
@@ -108,7 +121,7 @@ class View:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        return [entry(own) for own in self.by_config.values()]
+        return [entry(own, is_baseline=config == self.baseline) for config, own in self.by_config.items()]
 
     @cached_property
     def measured(self) -> list[Measured]:
@@ -117,10 +130,16 @@ class View:
         return sorted(scored, key=lambda one: -one.score)
 
     @cached_property
+    def sound(self) -> list[Measured]:
+        """Those that never failed and were timed on the most workloads, best first."""
+        failed = {s.config for s in self.run.samples if s.status in ("failed", "skipped")}
+        working = [one for one in self.measured if one.entry.config not in failed]
+        most = max((len(one.workloads) for one in working), default=0)
+        return [one for one in working if len(one.workloads) == most]
+
+    @property
     def leader(self) -> Measured | None:
-        """The best so far among those that never failed and were timed on the most workloads."""
-        sound = [one for one in self.measured if one.entry.verdict != "failed"]
-        return max(sound, key=lambda one: len(one.workloads), default=None)
+        return self.sound[0] if self.sound else None
 
     @cached_property
     def curves(self) -> list[Curve]:
@@ -128,6 +147,18 @@ class View:
 
     def find(self, config: str | None) -> Measured | None:
         return next((one for one in self.measured if one.entry.config == config), None)
+
+    def label(self, one: Measured) -> str:
+        """A configuration's name, with what a reader must know beside it."""
+        marks = {
+            self.role: one.entry.config == self.winner,
+            "baseline": one.entry.config == self.baseline,
+            "failed": one.entry.verdict == "failed",
+            f"{len(one.workloads)} of {len(self.workloads)} workloads": len(one.workloads)
+            < len(self.workloads),
+        }
+        note = ", ".join(mark for mark, applies in marks.items() if applies and mark != one.name)
+        return f"{one.name} ({note})" if note else one.name
 
     def top(self, most: int) -> list[Measured]:
         """The best configurations; the baseline and the winner are never cut."""

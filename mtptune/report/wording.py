@@ -78,9 +78,12 @@ def gain_span(gain: Gain) -> str | None:
     return " to ".join(f"{bound:.{digits}f}" if bound < 1000 else f"{bound:.2g}" for bound in bounds)
 
 
-def gain_phrase(gain: Gain) -> str:
-    interval = gain_span(gain)
-    return f"{times(gain.gain)} ({f'95% interval {interval}' if interval else 'too few launches for an interval'})"
+def certainty(interval: str | None) -> str:
+    return f"95% interval {interval}" if interval else "too few launches for an interval"
+
+
+def gain_phrase(gain: Gain, of_what: str) -> str:
+    return f"{times(gain.gain)} {of_what} ({certainty(gain_span(gain))})"
 
 
 def verdict(name: str) -> str:
@@ -92,9 +95,9 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{plural * (number != 1)}"
 
 
-def listed(names: Sequence[str], most: int = 6) -> str:
+def listed(names: Sequence[str], most: int = 6, *, glue: str = "; ") -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return "; ".join(names[:most]) + more
+    return glue.join(names[:most]) + more
 
 
 def duration(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """Run folders with a known story, for tests of whatever reads them. The figures are invented."""
 
+import json
 import random
 
 from mtptune.core.findings import Finding
@@ -226,3 +227,34 @@ def long_run(folder, samples, *, configurations=40):
         how = {"draft_len": which % 9, "factor": 1 - which // 9 / configurations}
         story.launch(f"configuration {which}" if which else BASELINE, round=round, **how)
     return story.write(folder)
+
+
+def run_named(folder, text):
+    """A run with `text` wherever a user, a model or an engine supplies words."""
+    story = Story(model=f"/models/{text}", name=text)
+    workloads = [text, "prose"]
+    for round in range(3):
+        story.launch(BASELINE, stage=CONFIRM, round=round, workloads=workloads)
+        story.launch(text, draft_len=2, stage=CONFIRM, round=round, workloads=workloads)
+    story.fail(f"{text} failed", text, text)
+    result = story.result(
+        "search",
+        text,
+        by_workload={text: story.confirmed(text, text)},
+        changes=[Change(change=text, verdict="helps", **gain(1.2))],
+        flags=[
+            FlagWorth(flag=text, verdict="helps", **gain(1.2)),
+            FlagWorth(flag=text, verdict="inert", why=text),
+        ],
+        speculation=curves(story.samples),
+        concurrency=[Crowd(requests=2, verdict="failed", cause=text)],
+        findings=[Finding("odd", "warning", text, text)],
+    )
+    return story.write(folder, result, cpu=text[:900].encode(errors="replace").decode(), build=text)
+
+
+def edit_json(path, change):
+    """Rewrite a JSON file after `change` has altered its data in place."""
+    data = json.loads(path.read_text())
+    change(data)
+    path.write_text(json.dumps(data))

@@ -1,0 +1,95 @@
+"""mtptune report"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mtptune.cli import options
+
+if TYPE_CHECKING:
+    from mtptune.sweep.run import Run
+
+
+def command(
+    folders: Annotated[
+        list[Path],
+        typer.Argument(metavar="DIR...", help="A run folder, finished or not; several are compared."),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Write the HTML page here instead of to DIR/report.html. A name in .md gets Markdown.",
+        ),
+    ] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown for a forum, without home paths or keys.")
+    ] = False,
+    plot: Annotated[
+        str | None,
+        typer.Option(
+            "--plot",
+            metavar="NAME",
+            help="One plot as SVG: configurations, draft-length, acceptance, flags, vram, ceiling or runs.",
+        ),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show what a run found, and write it as one HTML page with plots."""
+    from mtptune.cli.output import err, out, print_json, print_line
+    from mtptune.core.errors import InputError
+    from mtptune.report import data, files, terminal
+    from mtptune.report.markdown import render_markdown
+    from mtptune.sweep.run import load_run
+
+    if markdown + as_json + bool(plot and not output) > 1:
+        raise InputError("--json, --markdown and --plot each write to stdout.", "Give only one of them.")
+    if output == Path("-"):
+        raise InputError("-o needs a file name.", "Use --markdown, --json or --plot to write to stdout.")
+    runs = [load_run(folder) for folder in folders]
+    if output:
+        files.save(runs, output, plot=plot, force=force)
+    elif plot:
+        _print_utf8(files.plot_svg(runs, plot))
+        return
+    if markdown:
+        _print_utf8(render_markdown(runs))
+    elif not as_json and not plot:
+        terminal.print_runs(runs, out)
+        out.print()
+    written = output or _refresh(runs)
+    if as_json:
+        print_json(data.report_data(runs) | {"path": written and str(written.absolute())})
+    elif written:
+        print_line(f"Wrote {written}", console=err)
+    elif len(runs) > 1:
+        print_line("Add -o FILE.html for a page with every run in full.", console=err)
+
+
+def _refresh(runs: list["Run"]) -> Path | None:
+    """The page in a lone run's own folder. Someone else's folder may be read-only, which is no failure."""
+    from mtptune.cli.output import err, print_line
+    from mtptune.core.errors import MtptuneError
+    from mtptune.report.files import PAGE
+    from mtptune.report.page import write_page
+
+    if len(runs) > 1:
+        return None
+    path = runs[0].folder / PAGE
+    try:
+        write_page(runs, path)
+    except MtptuneError as error:
+        print_line(f"note: {error.cause} Add -o FILE.html to write the page elsewhere.", console=err)
+        return None
+    return path
+
+
+def _print_utf8(text: str) -> None:
+    """Markdown and SVG are UTF-8 whatever the terminal is."""
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()

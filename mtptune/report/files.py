@@ -1,0 +1,66 @@
+"""Saving a report: the page, Markdown or one plot, as the file's name says."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mtptune.core.errors import InputError
+from mtptune.core.files import write_atomic, write_failure
+from mtptune.report.compose import compose
+from mtptune.report.document import Figure
+from mtptune.report.markdown import render_markdown
+from mtptune.sweep.run import Run
+
+PAGE = "report.html"
+_OWN_PAGE = b'<meta name="generator" content="mtptune">'
+
+
+def plot_svg(runs: Sequence[Run], name: str) -> str:
+    """Of several runs, the first that has this plot gives it."""
+    from mtptune.report.svg import standalone  # matplotlib is slow to import
+
+    figures = _figures(runs)
+    if name not in figures:
+        raise InputError(f"This report has no plot '{name}'.", _plots_on_offer(figures))
+    return standalone(figures[name])
+
+
+def save(runs: Sequence[Run], path: Path, *, plot: str | None = None, force: bool = False) -> None:
+    from mtptune.report.page import render_page
+
+    suffix = path.suffix.lower()
+    if suffix == ".svg" and not plot:
+        raise InputError(f"{path} can hold one plot, and none was named.", _plots_on_offer(_figures(runs)))
+    target = _writable(path, force=force)
+    if plot:
+        write_atomic(target, plot_svg(runs, plot))
+    else:
+        write_atomic(target, render_markdown(runs) if suffix in (".md", ".markdown") else render_page(runs))
+
+
+def _figures(runs: Sequence[Run]) -> dict[str, Figure]:
+    figures: dict[str, Figure] = {}
+    for section in (section for part in compose(runs, page=True) for section in part.sections):
+        for block in section.blocks:
+            if isinstance(block, Figure):
+                figures.setdefault(block.name, block)
+    return figures
+
+
+def _plots_on_offer(figures: dict[str, Figure]) -> str:
+    return f"Give --plot one of: {', '.join(figures)}." if figures else "It has too little data for any plot."
+
+
+def _writable(path: Path, *, force: bool) -> Path:
+    """Where to write: through a link, and over nothing but an earlier page unless forced."""
+    try:
+        if not path.exists():
+            return path
+        if not path.is_file():
+            raise InputError(f"{path} is not an ordinary file.", "Give -o a file name, such as report.html.")
+        with path.open("rb") as file:
+            start = file.read(512)
+    except OSError as error:
+        raise write_failure(path, error) from error
+    if start and _OWN_PAGE not in start and not force:
+        raise InputError(f"{path} already exists.", "Add --force to replace it, or choose another name.")
+    return path.resolve()
