@@ -1,5 +1,6 @@
 """`mtptune check`: review a pasted command."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,9 +23,9 @@ _SHOWN_FACTS = (
 
 
 def command(
-    text: Annotated[
-        str | None,
-        typer.Argument(metavar="[COMMAND]", help="The command in quotes, or - to read it from stdin."),
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="COMMAND", help="The command, in quotes or after --; or - to read stdin."),
     ] = None,
     file: Annotated[
         Path | None, typer.Option("--file", metavar="FILE", help="Read the command from a file or script.")
@@ -56,6 +57,7 @@ def command(
         raise InputError(
             "--run writes a log of its own, and --log reads a saved one.", "Give one of the two."
         )
+    text = None if not words else words[0] if len(words) == 1 else shlex.join(words)
     pasted = _read_command(text, file)
     if pasted is not None:
         with output.progress() as progress:
@@ -114,7 +116,9 @@ def _print_evidence(evidence: "Evidence") -> None:
     from mtptune.report.widgets import table
 
     facts = [
-        (name, _shown(evidence.facts[name])) for name in _SHOWN_FACTS if evidence.facts.get(name) is not None
+        (name, _shown(evidence.facts[name], name))
+        for name in _SHOWN_FACTS
+        if evidence.facts.get(name) is not None
     ]
     out.print(table(("Fact", "Value"), facts, title="What the log shows"), "")
     if evidence.effects:
@@ -129,9 +133,11 @@ def _print_evidence(evidence: "Evidence") -> None:
     print_line(f"Log: {evidence.log_path}\n")
 
 
-def _shown(value: Any) -> str:
+def _shown(value: Any, name: str = "") -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{name} {item}" for name, item in value.items())
+        return ", ".join(f"{key} {item}" for key, item in value.items())
+    if name == "layers_offloaded":
+        return " of ".join(map(str, value))
     if isinstance(value, list):
         return ", ".join(map(str, value[:8])) + (", ..." if len(value) > 8 else "")
     return "unknown" if value is None else "yes" if value is True else "no" if value is False else str(value)

@@ -14,6 +14,8 @@ _DOUBLE, _SINGLE = "\u201c\u201d\u201e\u2033", "\u2018\u2019\u2032"  # a blog's 
 # People leave these flags' values unquoted although they hold ; | ( and ).
 _PATTERN_FLAGS = ("--override-tensor", "--override-tensor-draft", "--samplers")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+# A sentence around the command, whose apostrophes open no quotes.
+_PROSE = r"\s*(?![^\n]*( -[\w-]|=))[A-Z][a-z]*(['\u2019][a-z]+)?[ ,:][^\n]*"
 _OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -42,6 +44,7 @@ class Lexer:
         self.text, self.shell, self.variables = text, shell, variables
         self.escape = _ESCAPES[shell]
         self.at = 0
+        self.arrays: dict[str, list[Word]] = {}
         self.repairs: set[str] = set()
 
     @property
@@ -56,8 +59,14 @@ class Lexer:
 
     def statement(self) -> list[Word]:
         words: list[Word] = []
+        if self._take(_PROSE) or self._array():
+            return words
         while self._skip_space(continues=bool(words)):
-            if self._take(r"(\d|&|\*)?(>>?|<)(&\d|[ \t]*)"):
+            if self._take(r'("\$@"|\$[@*]|%\*|\$args|@args)(?!\S)'):  # a script's own arguments
+                continue
+            if (spread := self._take(rf'"?\$\{{({"|".join(self.arrays)})\[[@*]\]\}}"?')) is not None:
+                words += self.arrays.get(spread[1], [])
+            elif self._take(r"(\d|&|\*)?(>>?|<)(&\d|[ \t]*)"):
                 if self.text[self.at - 2 : self.at - 1] != "&":
                     self._word(in_pattern=False)
             elif self.shell == "powershell" and not words and self._take(r"[&.]\s"):
@@ -68,6 +77,18 @@ class Lexer:
                 word = self._word(in_pattern=bool(words) and canonical(words[-1].text) in _PATTERN_FLAGS)
                 words += self._fields(word)
         return words
+
+    def _array(self) -> bool:
+        """Read NAME=( words ), in which a script may keep its flags."""
+        start = self.shell == "posix" and self._take(r"\s*([A-Za-z_]\w*)(\+?)=\(")
+        if not start:
+            return False
+        words = self.arrays.get(start[1], []) if start[2] else []
+        while self._skip_space(continues=False) and not self._take(r"\)"):
+            if not self._take(r"[\n;&|<>(]"):
+                words += self._fields(self._word(in_pattern=False))
+        self.arrays[start[1]] = words
+        return True
 
     def _fields(self, word: Word) -> list[Word]:
         if word.splits and not (word.quoted or word.unresolved or _ASSIGNMENT.match(word.text)):

@@ -13,7 +13,7 @@ _USUAL_TENSORS = (
     "attn_kv_a_mqa", "ffn_norm", "ffn_gate_inp", "ffn_up_exps", "ffn_gate_exps", "ffn_down_exps",
     "ffn_up_shexp", "ffn_gate_shexp", "ffn_down_shexp", "ffn_up", "ffn_gate", "ffn_down",
 )  # fmt: skip
-_USUAL_LAYERS = 100
+USUAL_LAYERS = 100
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,21 @@ def tensor_sizes(model: ModelInfo | None) -> dict[str, int]:
     """Bytes by name. Without the file, the names that most models use, with no sizes."""
     if model:
         return {tensor.name: tensor.size_bytes for tensor in model.tensors}
-    names = (f"blk.{layer}.{name}.weight" for layer in range(_USUAL_LAYERS) for name in _USUAL_TENSORS)
+    names = (f"blk.{layer}.{name}.weight" for layer in range(USUAL_LAYERS) for name in _USUAL_TENSORS)
     return dict.fromkeys(("token_embd.weight", "output.weight", *names), 0)
 
 
 @dataclass(frozen=True)
 class Outcome:
     winners: Mapping[str, Rule]  # for each tensor that a rule matches, the first such rule
-    matched: frozenset[Rule]  # whether or not an earlier rule got there first
     sizes: Mapping[str, int]
 
+    def matches(self, rule: Rule) -> list[str]:
+        """Whether or not an earlier rule got there first."""
+        return list(filter(rule.regex.search, self.sizes)) if rule.regex else []
+
     def tensors_of(self, rule: Rule) -> list[str]:
-        return [name for name, winner in self.winners.items() if winner == rule]
+        return [name for name, winner in self.winners.items() if winner is rule]
 
     def bytes_by_buffer(self) -> Counter[str]:
         totals: Counter[str] = Counter()
@@ -100,9 +103,7 @@ class Outcome:
 def apply_rules(rules: Iterable[Rule], sizes: Mapping[str, int]) -> Outcome:
     """As the engines do: an unanchored search, in which the first match wins."""
     winners: dict[str, Rule] = {}
-    matched = set()
     for rule in rules:
         for name in filter(rule.regex.search, sizes) if rule.regex else ():
             winners.setdefault(name, rule)
-            matched.add(rule)
-    return Outcome(winners, frozenset(matched), sizes)
+    return Outcome(winners, sizes)

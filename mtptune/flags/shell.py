@@ -15,7 +15,8 @@ from mtptune.flags.wrappers import PINNING, program_name, wrapper_length
 SHELLS = ("posix", "cmd", "powershell")
 
 _PROMPTS = {
-    "posix": r"(\(\S+\) )?(\[[^\]\n]*\]|[\w.-]+@[\w.-]+[: ][^$#%\n]*|~\S*)?[$%\u276f\u279c] |\S+@\S+# ",
+    "posix": r"(\(\S+\) )?(\[[^\]\n]*\]|[\w.-]+@[\w.-]+[: ][^$#%\n]*|~\S*)?[$%\u276f\u279c] "
+    r"|\S+@\S+# |\[\S+@[^\]\n]*\]# |ExecStart=",
     "cmd": r"[A-Za-z]:\\[^>\n\"]*?(?<![ \d])> ?|More\? ",
     "powershell": r"PS( [^>\n]*)?> ?|>> ",
 }

@@ -112,7 +112,7 @@ def chain_problem(stages: list[Stage], caps: Capabilities) -> str | None:
     """Why the build cannot run these stages together."""
     kinds = [stage.kind for stage in stages]
     if missing := [kind for kind in kinds if kind not in caps.spec_types]:
-        return f"it has no {missing[0]} speculation"
+        return f"it has no speculation of the kind '{missing[0]}'"
     if len(set(kinds)) < len(kinds):
         return "a stage is named twice"
     if sum(stage.uses_model for stage in stages) > 1:

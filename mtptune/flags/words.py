@@ -26,6 +26,8 @@ def _count_values(args: Sequence[str], start: int, caps: Capabilities) -> int:
     if not looks_like_flag(word) or "=" in word:
         return 0
     known = meanings(word)
+    if canonical(word) == "--draft-params":  # its value is itself flags
+        return min(1, len(args) - start - 1)
     if known:
         most = max(flag.value_count for flag in known)
     elif caps.has(word) and caps.family == "mainline":  # ik's help often shows no value where one is needed
@@ -49,7 +51,9 @@ def joined(groups: Iterable[Words]) -> Words:
 def without_address(command: Command) -> Command:
     """The command without its host, port, API key and TLS flags."""
     groups = split_flags(command.args, of_dialect("mainline"))
-    return replace(command, args=joined(group for group in groups if role_of(group[0]) != "address"))
+    return replace(
+        command, args=joined(group for group in groups if role_of(group[0].partition("=")[0]) != "address")
+    )
 
 
 class Flags:

@@ -11,6 +11,7 @@ from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.catalogue import canonical, role_of
 from mtptune.flags.command import Command
 from mtptune.flags.settings import Settings
+from mtptune.flags.verdicts.consequences import merge_findings
 from mtptune.flags.words import joined, split_flags
 from mtptune.flags.wrappers import only_pins, program_name, split_prefix
 from mtptune.launch.diagnose import log_findings
@@ -53,7 +54,11 @@ class Evidence:
 def read_evidence(log_path: Path, settings: Settings) -> Evidence:
     facts = read_log(read_text(log_path, "log"))
     seen = effects(settings, facts)
-    return Evidence(facts, seen, [*log_findings(facts), *effect_findings(seen)], log_path=log_path)
+    return Evidence(facts, seen, _findings(facts, seen), log_path=log_path)
+
+
+def _findings(facts: dict[str, Any], seen: list[Effect]) -> list[Finding]:
+    return list(merge_findings(log_findings(facts), effect_findings(seen)))
 
 
 def confined(command: Command, engine: Engine) -> tuple[Command, list[str]]:
@@ -92,7 +97,7 @@ def try_command(command: Command, settings: Settings, engine: Engine, log_path: 
         failure = error.failure
     facts = server.facts()
     seen = effects(settings, facts) if seen is None else seen
-    findings = [*log_findings(facts), *effect_findings(seen)]
+    findings = _findings(facts, seen)
     if failure:
         facts |= {"outcome": "failed", "failure": facts.get("failure") or failure.code or failure.kind}
         first = Finding((failure.code or failure.kind).replace("_", "-"), "error", failure.cause, failure.fix)

@@ -38,8 +38,7 @@ def _harm(items: list[Item], why: str, value: str | None) -> None:
 
 def _slots(case: Case) -> None:
     if case.ik:
-        effect = "drops MTP" if case.settings.stages == ("mtp",) else "cannot speculate"
-        _harm(case.named("-np"), f"ik {effect} with more than one slot", "1")
+        _harm(case.named("-np"), "with more than one slot, ik drops speculation or refuses to start", "1")
 
 
 def _quantized_v(case: Case) -> None:

@@ -3,10 +3,11 @@
 import re
 
 from mtptune.core.text import MIB
-from mtptune.flags.overrides import Outcome, Rule, apply_rules, read_rules, tensor_sizes
+from mtptune.flags.overrides import USUAL_LAYERS, Outcome, Rule, apply_rules, read_rules, tensor_sizes
 from mtptune.flags.resources import offload_gpus, size_text
 from mtptune.flags.roles import FIT_FLAGS, GRAPH_SPLIT_FLAGS
 from mtptune.flags.verdicts.case import Case, Item
+from mtptune.probe.cpulist import format_list
 
 _LARGE_UBATCH = 2048
 _DRAFTER_PLACE = ("-ngld", "-devd", "-otd", "-cmoed", "-ncmoed", "--cpu-mtp")
@@ -132,7 +133,7 @@ def _judge_overrides(case: Case) -> None:
 def _idle_reason(rule: Rule, outcome: Outcome, case: Case) -> str | None:
     if rule.regex is None or outcome.tensors_of(rule):
         return None
-    if rule in outcome.matched:
+    if outcome.matches(rule):
         return f"an earlier rule already takes all that {rule.pattern} matches, and the first match wins"
     return f"{rule.pattern} matches no tensor of this model" if case.model else None
 
@@ -142,13 +143,18 @@ def _describe(rule: Rule, outcome: Outcome, *, last: bool) -> str:
     if rule.regex is None:
         return "the pattern is too intricate to try here"
     size = sum(outcome.sizes[name] for name in names)
-    what = f"{len(names)} tensors ({size_text(size / MIB)})" if size else f"what matches {rule.pattern}"
-    if last and any(name not in names for name in filter(rule.regex.search, outcome.sizes)):
-        return f"puts the rest of {what} on {rule.buffer}; the first match wins, so it is rightly last"
-    harmless = ", and its empty alternative is harmless" if rule.has_empty_alternative else ""
-    if harmless and not re.search(r"blk\\?\.\(", rule.pattern):
-        harmless = "; mind its empty alternative, which may match more than was meant"
-    return f"puts {what} on {rule.buffer}{harmless}"
+    layers = {int(match[1]) for name in names if (match := re.match(r"blk\.([0-9]{1,6})\.", name))}
+    what = f"{len(names)} tensors ({size_text(size / MIB)})" if size else "the tensors that it matches"
+    # Unescaped dots and empty alternatives show here, if they do harm, as layers that were not meant.
+    where = f" in layers {format_list(layers)}" if layers and (size or len(layers) < USUAL_LAYERS) else ""
+    text = f"puts {what}{where} on {rule.buffer}"
+    if last and len(outcome.matches(rule)) > len(names):
+        return f"puts the remaining matches on {rule.buffer}; the first match wins, so it is rightly last"
+    if rule.has_empty_alternative:
+        bare = re.sub(r"\|(?=[|)])|(?<=\()\|", "", rule.pattern)
+        same = outcome.matches(Rule(bare, rule.buffer)) == outcome.matches(rule)
+        return f"{text}; its empty alternative {'is harmless' if same else 'widens the match'}"
+    return text
 
 
 def _judge_fused_pairs(case: Case, rules: list[tuple[Item, Rule]], outcome: Outcome) -> None:

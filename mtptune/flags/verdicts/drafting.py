@@ -23,17 +23,15 @@ from mtptune.model.drafter import drafter_problem
 from mtptune.model.info import SPECIAL_DRAFTERS
 
 _KIND_FLAGS = ("--spec-type", "--spec-stage", "-mtp")
+_DRAFTERS = {"mtp": "the MTP head", "draft": "the draft model"}
 _LONG_DRAFT = 8
+_USUAL_LENGTH = 16  # the default in all but recent mainline
 
 
 def translate_speculation(case: Case) -> list[Stage]:
     """Gather the stages from flags of any dialect, and write them as this build does."""
-    kinds = [
-        item
-        for item in case.named(*_KIND_FLAGS)
-        if item.undecided and (item.value or item.name == canonical("-mtp"))
-    ]
-    if any(item.verdict == "unknown" for item in case.named(*_KIND_FLAGS)):
+    kinds = case.named(*_KIND_FLAGS)
+    if any(item.verdict == "unknown" for item in kinds):
         return []
     stages = [s for s in named_stages(Flags(item.now[0] for item in kinds)) if s.kind != "none"]
     carriers = [item for item in kinds if item.value != "none"]
@@ -47,6 +45,8 @@ def translate_speculation(case: Case) -> list[Stage]:
             item.rewrite("rejected", f"this build cannot run it: {problem}")
         stages = []
     options = _take_options(case, stages)
+    if case.ik:
+        _order_lengths(case, stages)
     if stages:
         _write(case, stages, carriers, options)
     return stages
@@ -105,11 +105,26 @@ def _take_options(case: Case, stages: list[Stage]) -> dict[Item, list[tuple[Stag
             item.rewrite("rejected", "this build does not take it, and no stage of speculation would use it")
         elif not is_text and not _is_number(item.value, whole=item.name != "--draft-p-min"):
             item.rewrite("rejected", "it needs a number")
+        elif item.value == "0" and any(key not in ("n_min", "p_min") for _, key in targets):
+            item.rewrite("rejected", "it must be at least 1")
         else:
             options[item] = targets
             for stage, key in targets:
                 stage.options[key] = item.value
     return options
+
+
+def _order_lengths(case: Case, stages: list[Stage]) -> None:
+    for stage in stages:
+        shortest, longest = (as_integer(stage.options.get(key)) for key in ("n_min", "n_max"))
+        if shortest and shortest > (_USUAL_LENGTH if longest is None else longest):
+            stage.options["n_max" if longest is None else "n_min"] = str(
+                shortest if longest is None else longest
+            )
+            message = (
+                f"ik will not start when the shortest {stage.kind} draft, {shortest}, exceeds the longest."
+            )
+            case.report("draft-lengths-reversed", "error", message, "The corrected command makes them equal.")
 
 
 def _write(
@@ -134,7 +149,7 @@ def _write(
             why = f"this build writes it as {shown(*groups)}{without}" if groups else "-md alone drafts here"
             item.rewrite("renamed", why)
         else:
-            item.why = f"drafts with {', then '.join(stage.kind for stage in stages)}"
+            item.why = f"drafts with {', then '.join(_DRAFTERS.get(s.kind, s.kind) for s in stages)}"
         item.now = []
     if carriers:
         carriers[0].now = groups
@@ -246,7 +261,7 @@ def _advise(case: Case, stages: list[Stage]) -> None:
     stage = stages[-1] if case.ik else next((s for s in stages if s.uses_model), stages[-1])
     length = as_integer(stage.options.get("n_max"))
     if length is None and case.caps.dialect != "mainline" and "--spec-autotune" not in case.flags:
-        length = 16
+        length = _USUAL_LENGTH
     if stage.kind in ("mtp", "draft") and length and length > _LONG_DRAFT:
         default = "" if "n_max" in stage.options else ", this build's default,"
         message = f"Drafts of up to {length} tokens{default} pay only if nearly all of them are accepted."

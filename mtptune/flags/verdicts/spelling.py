@@ -14,6 +14,7 @@ from mtptune.flags.words import Flags, Words, as_integer
 _LOAD_FLAGS = ("--mlock", "--mmap", "--no-mmap", "--direct-io", "--no-direct-io", "--load-mode")
 _LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
 _KV_FLAGS = tuple(map(canonical, ("-ctk", "-ctv", "-ctkd", "-ctvd")))
+_LEAST = {"--parallel": 1, "--batch-size": 1, "--n-cpu-moe": 0}
 _ON, _OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
 
 # Flags that are not settings, as (ik, mainline). An empty side is what that engine does unasked.
@@ -54,10 +55,19 @@ def tidy_words(case: Case) -> None:
         elif looks_like_flag(word):
             if equals:
                 item.rewrite("renamed", f"the engines take no '=': write {flag} {value}", (flag, value))
+            elif len(item.typed) == 1 and _always_takes_value(word):
+                item.rewrite(
+                    "rejected", "its value is missing, so the engine would take the next word as one"
+                )
         elif word.lower().endswith(".gguf") and "-m" not in case.flags:
             item.rewrite("renamed", "the model's path needs -m before it", ("-m", word))
         else:
             item.rewrite("rejected", "it belongs to no flag; a value with spaces needs quotes")
+
+
+def _always_takes_value(word: str) -> bool:
+    found = meanings(word)
+    return bool(found) and all(flag.value_count for flag in found) and canonical(word) != "--flash-attn"
 
 
 def translate_load_mode(case: Case) -> None:
@@ -204,6 +214,9 @@ def _value_problem(name: str, kind: str, value: str, case: Case) -> str | None:
         kind = "text" if not case.ik and value in ("all", "auto") else "int"
     if kind == "int" and as_integer(value) is None:
         return f"'{value}' is not a whole number"
+    least = _LEAST.get(name, 1 if re.search(r"-(size-[nm]|min-hits|n-match)$", name) else None)
+    if least is not None and int(value) < least and (name, value, case.ik) != ("--parallel", "-1", False):
+        return f"it must be at least {least}"
     if kind == "number" and not re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", value):
         return f"'{value}' is not a number"
     if name in ("--override-tensor", "--override-tensor-draft"):
