@@ -22,6 +22,7 @@ from mtptune.flags.propose import propose
 from mtptune.flags.settings import Settings
 from mtptune.flags.speculation import speedup, token_acceptance
 from mtptune.launch.engine import inspect_engine
+from mtptune.launch.sampler import Sampler
 from mtptune.launch.server import Server
 from mtptune.model.reader import read_model
 from mtptune.probe.machine import probe_machine
@@ -29,6 +30,7 @@ from mtptune.probe.profile import peak_gbs
 
 REPORTS = Path(__file__).parents[2] / "shared" / "field" / "throughput.yaml"
 LAUNCHES, TOKENS = 3, 64
+BUSY_PERCENT = 10
 TOPICS = ("the sea", "a railway", "bread")  # the first warms up
 BITS_PER_WEIGHT = {"F16": 16, "Q8_0": 8.5}
 DRAFTER_SHARE = 0.1  # no report gives its drafter's size; the one with a draft model has 7B for 70B
@@ -38,7 +40,8 @@ def summarise(errors):
     sizes = [abs(error) for error in errors]
     within = sum(size <= 0.15 for size in sizes)
     print(
-        f"median error {statistics.median(sizes):.0%}, worst {max(sizes):.0%}; {within} of {len(sizes)} within 15%\n"
+        f"median error {statistics.median(sizes):.0%}, worst {max(sizes):.0%}; "
+        f"{within} of {len(sizes)} within 15%\n"
     )
 
 
@@ -49,10 +52,16 @@ def launch_tps(proposal, model, caps, folder):
         "logit_bias": [[token, False] for token in model.eog_ids],
     }
     speeds = []
-    with Server(proposal.command, caps, Path(folder) / "server.log") as server:
+    with (
+        Server(proposal.command, caps, Path(folder) / "server.log") as server,
+        Sampler(server.pid) as sampler,
+        sampler.window() as usage,
+    ):
         for topic in TOPICS:
             prompt = server.client.prompt_tokens([{"role": "user", "content": f"Write an essay on {topic}."}])
             speeds.append(server.client.complete(prompt, max_tokens=TOKENS, sampling=sampling).decode_tps)
+    if (usage.other_cpu_percent or 0) > BUSY_PERCENT:
+        print(f"warning: other programs took {usage.other_cpu_percent:.0f}% of a core during a launch")
     return statistics.geometric_mean(speeds[1:])
 
 
@@ -60,9 +69,7 @@ def measure(engine_path, names):
     engine = inspect_engine(engine_path)
     models = {name: read_model(sample_model(name)) for name in names}
     profile = probe_machine()
-    print(
-        f"{profile.cpu.model}, {profile.cpu.usable_cores} cores, {profile.memory.read_gbs} GB/s measured (held out)"
-    )
+    print(f"{profile.cpu.model}, {profile.cpu.usable_cores} cores, {profile.memory.read_gbs} GB/s (held out)")
     print(
         f"{'model':<14}{'GB/token':>9}{'ceiling':>9}{'predicted':>11}{'measured':>10}{'error':>7}  launches"
     )

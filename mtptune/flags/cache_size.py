@@ -55,7 +55,8 @@ def cache_size(model: ModelInfo, run: Effective, caps: Capabilities) -> Cache | 
         return Cache({}, {})  # it reads the target's
     if not run.ctx or not _has_rule(model, run, caps) or {run.k_type, run.v_type} - _VALUE_BYTES.keys():
         return None
-    kv, state = {}, {}
+    kv: dict[int, float] = {}
+    state: dict[int, float] = {}
     for layer in range(model.n_blocks):
         if _is_recurrent(model, layer):
             state[layer] = _state_bytes(model) * run.slots

@@ -93,12 +93,14 @@ def _speculation_slots(case: Situation) -> Iterator[Finding]:
     stages, slots, fix = case.settings.stages, case.run.slots, "Use one slot (-np 1)."
     if slots == 1 or not stages:
         return
-    if case.ik and stages == ("mtp",):
-        message = f"With {slots} slots ik removes MTP, and runs without speculation."
-        yield Finding("mtp-with-slots", "warning", message, fix)
-    elif case.caps.dialect == "ik":
+    if case.caps.dialect == "ik":
         message = f"ik limits speculation to one slot, and will not start with {slots}."
-        yield Finding("speculation-with-slots", "error", message, fix)
+        yield Finding(
+            "mtp-with-slots" if "mtp" in stages else "speculation-with-slots", "error", message, fix
+        )
+    elif case.ik and "mtp" in stages:
+        message = f"With {slots} slots this ik build removes MTP, and runs without it."
+        yield Finding("mtp-with-slots", "warning", message, fix)
     elif "mtp" in stages:
         state = " Each slot keeps a copy of the recurrent state for each draft token."
         message = f"MTP with {slots} slots gains on some builds and collapses on others."

@@ -123,7 +123,7 @@ def estimate_memory(
     if mapped:
         # Mainline keeps the mapped original beside each repacked copy.
         private = tally.add(
-            total_bytes(repacked(placement.host, settings, profile, caps)) if run.repack else 0, False
+            total_bytes(repacked(model, placement, settings, profile, caps)) if run.repack else 0, False
         )
     compute = tally.add(_compute_bytes(model, run) * (2 if head else 1), bool(placement.gpu))
     if head and caps.family == "ik":

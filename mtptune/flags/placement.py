@@ -68,7 +68,9 @@ def place(model: ModelInfo, settings: Settings, profile: Profile | None, caps: C
         expert_layers(model, caps)[: None if settings.cpu_moe == "all" else settings.cpu_moe or 0]
     )
     rules = _override_rules(settings)
-    host, gpu, overridden = [], [], False
+    host: list[Tensor] = []
+    gpu: list[Tensor] = []
+    overridden = False
     for tensor in loaded:
         by_layer = (
             tensor.layer in blocks if tensor.layer is not None else output_on_gpu and not tensor.is_lookup

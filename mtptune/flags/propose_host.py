@@ -158,7 +158,7 @@ def _mostly_repacked(plan: Plan, host_mib: float) -> bool:
 
 
 def _repacked(plan: Plan) -> list[Tensor]:
-    return repacked(plan.placement().host, plan.settings, plan.profile, plan.caps)
+    return repacked(plan.model, plan.placement(), plan.settings, plan.profile, plan.caps)
 
 
 def _choose_mlock(plan: Plan) -> None:
@@ -175,9 +175,7 @@ def _choose_mlock(plan: Plan) -> None:
             "mlock", f"The locked-memory limit of {size_text(limit)} has no room for {weights} of weights."
         )
     elif plan.caps.family != "ik" and _mostly_repacked(plan, memory.host_weights_mib):
-        plan.leave(
-            "mlock", "Mainline would lock the file's weights, and not the repacked copy that it reads."
-        )
+        plan.leave("mlock", "Mainline does not lock the repacked copy, which is the one that it reads.")
     elif _relies_on_first_touch(plan):
         plan.leave("mlock", f"It reads the whole file at the start. {_FIRST_TOUCH}")
     else:

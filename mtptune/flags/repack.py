@@ -1,9 +1,11 @@
 """Which tensors an engine rewrites as it loads: repacking, and ik's merge of up and gate experts."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.effective import has_extra
+from mtptune.flags.placement import Placement
 from mtptune.flags.resources import no_gpu_reason, offload_gpus
 from mtptune.flags.settings import Settings
 from mtptune.model.info import ModelInfo, Tensor
@@ -43,10 +45,16 @@ def pinned_outranks_repack(settings: Settings, profile: Profile | None, caps: Ca
 
 
 def repacked(
-    host: Iterable[Tensor], settings: Settings, profile: Profile | None, caps: Capabilities
+    model: ModelInfo, placement: Placement, settings: Settings, profile: Profile | None, caps: Capabilities
 ) -> list[Tensor]:
     """Those of the tensors in RAM that repacking converts."""
-    return [] if pinned_outranks_repack(settings, profile, caps) else repackable(host, profile, caps)
+    if pinned_outranks_repack(settings, profile, caps):
+        return []
+    tensors = list(placement.host)
+    output = model.output_tensor
+    if caps.family != "ik" and output and output.is_lookup and output not in placement.gpu:
+        tensors.append(replace(output, name="output.weight"))  # mainline repacks a copy of a tied table
+    return repackable(tensors, profile, caps)
 
 
 def repackable(tensors: Iterable[Tensor], profile: Profile | None, caps: Capabilities) -> list[Tensor]:

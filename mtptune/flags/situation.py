@@ -32,11 +32,13 @@ class Situation:
 
     @cached_property
     def placement(self) -> Placement | None:
-        return self.model and place(self.model, self.settings, self.profile, self.caps)
+        return place(self.model, self.settings, self.profile, self.caps) if self.model else None
 
     @cached_property
     def memory(self) -> Memory | None:
-        return self.model and estimate_memory(self.model, self.settings, self.profile, self.caps, self.draft)
+        if self.model is None:
+            return None
+        return estimate_memory(self.model, self.settings, self.profile, self.caps, self.draft)
 
     @property
     def on_gpu(self) -> bool:
@@ -48,7 +50,11 @@ class Situation:
     @property
     def repacks(self) -> bool:
         """Repacking, if on, converts something."""
-        return bool(self.placement and repacked(self.placement.host, self.settings, self.profile, self.caps))
+        return bool(
+            self.model
+            and self.placement
+            and repacked(self.model, self.placement, self.settings, self.profile, self.caps)
+        )
 
     @property
     def mapped(self) -> bool:

@@ -43,7 +43,9 @@ def test_failure_kind_02_a_drafter_with_another_vocabulary():
 
 
 def test_failure_kind_03_mtp_with_more_than_one_slot():
-    assert "removes MTP" in found(HYBRID, spec="mtp", slots=8)["mtp-with-slots"].message
+    assert found(HYBRID, spec="mtp", slots=8)["mtp-with-slots"].severity == "error"
+    june = found(HYBRID, caps=of_dialect("ik-june"), spec="mtp", slots=8)
+    assert "removes MTP" in june["mtp-with-slots"].message
     assert "recurrent state" in found(HYBRID, caps=MAINLINE, spec="mtp", slots=None)["mtp-with-slots"].message
     assert found(None, None, spec="ngram", slots=2)["speculation-with-slots"].severity == "error"
     assert found(HYBRID, spec="mtp") == {}

@@ -112,3 +112,10 @@ def test_limits_of_the_container_and_the_node_count():
     assert memory(dense, IK, machine(ram_gib=8, nodes=2), ctx=512).fits
     assert not memory(dense, IK, machine(ram_gib=8, nodes=2), ctx=512, numa_node=1).fits
     assert not memory(dense, IK, machine(limit_gib=4), ctx=512).fits
+
+
+def test_mainline_keeps_a_repacked_copy_beside_the_mapped_file():
+    tied = model(quant="Q4_0", tied=True)
+    copies = sum(tensor.size_bytes for tensor in tied.tensors if tensor.type_name == "Q4_0") / 2**20
+    assert memory(tied).ram_mib - memory(tied, repack=False).ram_mib == pytest.approx(copies)
+    assert memory(tied, profile=machine(vram_gib=[8]), gpu_layers=1).private_mib == 0

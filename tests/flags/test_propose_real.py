@@ -7,6 +7,7 @@ from mtptune.flags.settings import Settings
 from mtptune.launch.engine import inspect_engine
 from mtptune.launch.server import Server
 from mtptune.model.reader import read_model
+from tests.support.gguf_files import model_parts, write_gguf
 from tests.support.planning import machine
 
 
@@ -67,3 +68,31 @@ def test_the_proposed_draft_model_drafts(engine, medium_model, small_model, tmp_
     assert proposal.memory.kv_mib == pytest.approx(facts["kv_mib"], rel=0.01)
     weights = sum(tensor.size_bytes for tensor in read_model(small_model).tensors) / 2**20
     assert proposal.memory.drafter_mib == pytest.approx(weights + facts["draft_kv_mib"], rel=0.01)
+
+
+def write_blank_gemma(path, tokens):
+    """A sliding-window model of zeros, which is enough for an engine to size its cache."""
+    keys = {"attention.sliding_window": 512, "attention.layer_norm_rms_epsilon": 1e-6}
+    vocabulary = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens}
+    metadata, tensors = model_parts(
+        arch="gemma3", layers=7, vocab=len(tokens), tied=True, keys=keys, metadata=vocabulary
+    )
+    norms = {
+        "attn_q_norm": 64,
+        "attn_k_norm": 64,
+        "post_attention_norm": 256,
+        "ffn_norm": 256,
+        "post_ffw_norm": 256,
+    }
+    tensors += [(f"blk.{n}.{name}.weight", (size,), "F32") for n in range(7) for name, size in norms.items()]
+    return write_gguf(path, metadata, tensors)
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_sizes_for_a_sliding_window_model(engine, mtp_model, tmp_path, slots):
+    model = read_model(write_blank_gemma(tmp_path / "gemma.gguf", read_model(mtp_model).tokens))
+    proposal = propose(
+        model, machine(cores=1), engine.caps, fixed=Settings(slots=slots), program=str(engine.path)
+    )
+    with Server(proposal.command, engine.caps, tmp_path / "server.log") as server:
+        assert proposal.memory.kv_mib == pytest.approx(server.facts()["kv_mib"], rel=0.01)
