@@ -14,7 +14,7 @@ def _figure(text: str, metavar: str = "N") -> Any:
 
 def command(
     model: Annotated[
-        Path | None, typer.Argument(metavar="[MODEL]", help="A GGUF file. Without one, give figures.")
+        Path | None, typer.Argument(metavar="MODEL", help="A GGUF file. Without one, give figures.")
     ] = None,
     draft: options.Draft = None,
     engine: options.Engine = None,
