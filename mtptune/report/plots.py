@@ -34,7 +34,7 @@ _STYLE = {
     "ytick.labelcolor": LIGHT["muted"],
     "xtick.major.size": 0,
     "ytick.major.size": 0,
-    "xtick.major.pad": 6,
+    "xtick.major.pad": 10,
 }
 _MARKERS = "osD^vP"  # shape as well as colour tells series apart
 
@@ -79,7 +79,7 @@ def _rows(chart: RowChart, width: int) -> Figure:
     pitch = 26 if beside else 40
     left = room + 12 if beside else 12
     top = 46 if chart.reference else 28
-    figure, axes = _canvas(width, pitch * len(chart.rows), left=left, right=52, top=top, bottom=44)
+    figure, axes = _canvas(width, pitch * len(chart.rows), left=left, right=52, top=top, bottom=46)
     low, high = _row_limits(chart)
     axes.set(xlim=(low, high), ylim=(len(chart.rows) - 0.5, -0.5), yticks=[], xlabel=chart.axis)
     axes.grid(axis="x")
