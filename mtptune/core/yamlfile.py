@@ -17,6 +17,12 @@ MAX_VALUES = 100_000
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
+# Lines that come along when a file is copied from a terminal or a forum: code fences and shell prompts.
+_PASTED = re.compile(
+    r"(?m)^(?:\([\w.-]+\) )?"
+    r"(?:```|[$%>\u276f\u279c](?: |$)|\[?[\w.-]+@[\w.-]+[: \]]|PS \S.*>|[A-Z]:\\.*>|[\w~/.-]+ ?[$#%](?: |$)).*"
+)
+
 
 @dataclass(frozen=True)
 class YamlFile:
@@ -39,7 +45,7 @@ class YamlFile:
 
 
 def read_yaml(path: Path, what: str) -> YamlFile:
-    text = _plain_indents(read_text(path, what, max_bytes=MAX_BYTES))
+    text = _PASTED.sub("", _plain_indents(read_text(path, what, max_bytes=MAX_BYTES)))
     try:
         _check_limits(path, text)
         root = yaml.compose(text, _Loader)

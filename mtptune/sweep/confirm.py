@@ -18,7 +18,7 @@ from mtptune.sweep.summary import entry
 
 FEWEST_ROUNDS = 2  # one round gives no interval
 # With no overall winner, each workload is one more chance of a false claim, so they share this risk.
-WORKLOAD_RISK = 0.015
+WORKLOAD_RISK = 0.01
 
 EVERY_WORKLOAD: tuple[str, ...] = ()
 Rivals = Mapping[Config, Sequence[str]]  # with the workloads that each is to answer

@@ -15,7 +15,7 @@ from mtptune.sweep.session import Session
 from mtptune.sweep.stats import level
 
 USUAL_ROUNDS = 5
-MOST_ROUNDS = 10
+MOST_ROUNDS = 8
 CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation
 POWER = 2.8  # standard errors that a gain must span to be seen four times in five
 SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is
@@ -118,11 +118,11 @@ def _affordable(
 
 
 def _rounds(session: Session, finalist: Config, baseline: Config) -> int:
-    """More rounds for a smaller expected gain."""
+    """More rounds for a smaller expected gain, unless none is expected at all."""
     mine, theirs = (
         level((s for s in session.of(c) if s.timed), session.metric) for c in (finalist, baseline)
     )
-    if not mine or not theirs or mine.mean - theirs.mean < -SELECTION_BIAS:
+    if not mine or not theirs or mine.mean - theirs.mean < SELECTION_BIAS / 2:
         return USUAL_ROUNDS
     noise = SPECULATION_NOISE if finalist.settings.stages or baseline.settings.stages else SETTINGS_NOISE
     expected = max(mine.mean - theirs.mean - SELECTION_BIAS, 0.01)

@@ -15,7 +15,7 @@ SETTINGS_NOISE = 0.04
 SPECULATION_NOISE = 0.09
 PRIOR_FREEDOM = 2
 
-MOST_ROUNDS = 4
+MOST_ROUNDS = 3
 MOST_SURVIVORS = 6
 DOUBT = 1.4  # standard errors by which a rival may be unlucky and still get another launch
 INDIFFERENCE = 0.015  # a lead this small is not worth a launch to settle
@@ -54,6 +54,10 @@ class Standings:
     def leader(self, group: Sequence[Config]) -> Config:
         return next(iter(self.ranking(group)), self.reference)
 
+    def clearly_helps(self, config: Config) -> bool:
+        gain = self.gain(config)
+        return gain is not None and gain.mean > DOUBT * self.noise() / math.sqrt(len(gain.logs))
+
     def in_contention(self, group: Sequence[Config]) -> list[Config]:
         """The rivals that another round could tell apart; none once the group is settled."""
         gains, noise = self.gains(), self.noise()
@@ -65,7 +69,7 @@ class Standings:
         close = [config for config, mean in means.items() if mean > bar]
         if len(close) + (bar < 0) < 2:
             return []
-        return sorted(close, key=lambda config: -means[config])[:MOST_SURVIVORS]
+        return close
 
 
 def race(
@@ -111,5 +115,7 @@ def _next_field(
     session = standings.session
     if session.is_out(standings.reference):
         return []
-    close = [config for group in groups for config in standings.in_contention(group)]
-    return [config for config in dict.fromkeys(close) if config in field]
+    gains = standings.gains()
+    close = dict.fromkeys(c for group in groups for c in standings.in_contention(group) if c in field)
+    # The better half goes on, so that a race costs about twice its first round however close it is.
+    return sorted(close, key=lambda config: -gains[config].mean)[: min(MOST_SURVIVORS, len(field) // 2 + 1)]

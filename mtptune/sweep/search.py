@@ -151,9 +151,8 @@ class Search:
             best = self._lead(standings.leader(list(helped.values())))
             leader = self._lead(self._combine(session, stage, leader, best, list(helped.values()), end_s))
             met.add(leader)
-            open_choices = (
-                None if leader.engine != standings.reference.engine else set(helped) & set(STEPWISE)
-            )
+            moved = {name for name, config in helped.items() if standings.clearly_helps(config)}
+            open_choices = None if leader.engine != standings.reference.engine else moved & set(STEPWISE)
         return leader
 
     def _combine(
@@ -169,9 +168,13 @@ class Search:
         if together == best or together.obstacle:
             return best
         # The combination is expected to win, so it is the single change that has to prove itself.
-        standings = race(session, f"{stage}-together", together, [[best]], until_s=end_s, rounds=2)
+        standings = race(session, f"{stage}-together", together, [[best]], until_s=end_s, rounds=1)
         session.check_text(together, best)
-        return best if not standings.gain(best) else standings.leader([best])
+        return (
+            together
+            if standings.gain(best) and not (session.is_out(together) or standings.clearly_helps(best))
+            else best
+        )
 
     def _drafting_like(self, config: Config, other: Config) -> Config:
         spec, length, threshold = (getattr(other.settings, name) for name in SPEC_SETTINGS)

@@ -28,6 +28,8 @@ UNTRIED_MARGIN = 1.25  # an untried configuration may be slower than those tried
 DIVERGED_SHARE = 0.75  # one early fork can be a near tie between two tokens
 DIVERGED_LEAST = 3
 
+_STAGE_WORDS = {CONTEXT: "full context", "lengths": "draft lengths"}
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -222,7 +224,8 @@ class Session:
 
     def _show(self, trial: Trial) -> None:
         left_s = min(self.left_s, max(1, self.launches_left) * self.cost_s() / UNTRIED_MARGIN)
-        what = "full context" if trial.stage == CONTEXT else trial.stage
+        what = trial.stage.partition("-")[0]
+        what = _STAGE_WORDS.get(what, what)
         outlook = f", about {clock(left_s)} left" if left_s else ""
         step = f"Launch {self._launch}{outlook}. {what.capitalize()}: {trial.config.label}"
         self._progress(step, self.spent_s / (self.spent_s + left_s) if left_s else None)

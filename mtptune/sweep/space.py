@@ -33,7 +33,8 @@ class Space:
     env: Mapping[str, str] = field(default_factory=dict)
     prefix: tuple[str, ...] = ()  # the baseline's pinning, where no setting expresses it
     _known: dict[str, Config] = field(default_factory=dict)
-    _plain: dict[str, Settings] = field(default_factory=dict)
+    _built: dict[tuple[str, Settings], Config] = field(default_factory=dict)
+    _proposals: dict[tuple[str, Settings], Settings] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # One context for all, so that nothing wins, or fits, by reading less.
@@ -58,16 +59,20 @@ class Space:
         return self.around(engine, self.fixed.replace(**(values | self.fixed.given())))
 
     def around(self, engine: Engine, fixed: Settings) -> Settings:
-        return propose(self.model, self.profile, engine.caps, draft=self.draft, fixed=fixed).settings
+        if (key := (engine.name, fixed)) not in self._proposals:
+            self._proposals[key] = propose(
+                self.model, self.profile, engine.caps, draft=self.draft, fixed=fixed
+            ).settings
+        return self._proposals[key]
 
     def plain(self, engine: Engine) -> Settings:
-        if engine.name not in self._plain:
-            self._plain[engine.name] = self.proposed(engine, spec="none")
-        return self._plain[engine.name]
+        return self.proposed(engine, spec="none")
 
     def config(self, engine: Engine, settings: Settings, label: str | None = None) -> Config:
         """The same command is always the same configuration, whichever way the search came to it."""
-        built = self._build(engine, without_idle_drafting(settings), label)
+        if (key := (engine.name, settings)) not in self._built:
+            self._built[key] = self._build(engine, without_idle_drafting(settings), label)
+        built = self._built[key]
         if built.obstacle:  # its command may have lost the very setting that stands in the way
             return built
         return self._known.setdefault(str(built.command), built)
@@ -98,7 +103,8 @@ class Space:
         own: Command = rendered.command
         command = replace(own, env=self.env, prefix=own.prefix or self.prefix)
         changed = differences(settings, self.plain(engine))
-        name = label or describe({k: v for k, v in changed.items() if v is not None}) or "proposal"
+        unchanged = "proposal" if settings.stages else "proposal, no speculation"
+        name = label or describe({k: v for k, v in changed.items() if v is not None}) or unchanged
         refused = [f.message for f in rendered.findings if f.id == "unsupported-setting"]
         digest = hashlib.sha256(ascii((str(command), refused)).encode()).hexdigest()
         return Config(

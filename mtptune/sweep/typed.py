@@ -55,7 +55,7 @@ def read_typed(
     for wrapper in split_prefix(command.prefix):
         if not only_pins(wrapper):
             raise InputError(
-                f"The command starts with {wrapper[0]}, but only numactl or taskset may come before the server.",
+                f"Only numactl or taskset may come before the server, not {wrapper[0]}.",
                 "Leave that part out.",
             )
     build = find_engine(engine) if engine else _own_engine(command, spare)

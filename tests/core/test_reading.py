@@ -1,0 +1,82 @@
+import os
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mtptune.core.errors import InputError, MtptuneError
+from mtptune.core.files import write_atomic
+from mtptune.core.printable import printable
+from mtptune.core.text import decode, read_text
+from mtptune.core.yamlfile import read_yaml
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+@given(st.text("abc é€ж\n", max_size=30), st.sampled_from(ENCODINGS), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_text_reads_the_same_however_it_was_saved(text, encoding, newline):
+    text = f"a line of plain words\n{text}"
+    assert decode(text.replace("\n", newline).encode(encoding)) == text
+
+
+def test_a_legacy_windows_file_keeps_its_accents():
+    assert decode("café crème".encode("cp1252")) == "café crème"
+
+
+def test_a_missing_or_huge_file_is_named(tmp_path):
+    with pytest.raises(InputError, match="Cannot read the grid file"):
+        read_text(tmp_path / "none", "grid file")
+    (tmp_path / "big").write_bytes(b"x" * 11)
+    with pytest.raises(InputError, match="larger than"):
+        read_text(tmp_path / "big", "grid file", max_bytes=10)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("a: 1\nb: [2\n", "line 3: not valid YAML"),
+        ("a: 1\nb: 2\na: 3\n", "line 3: 'a' is given twice"),
+        ("[" * 5000, "nests deeper"),
+        ("a: &a [*a]\n", "more than 100,000"),
+        (
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)),
+            "more than",
+        ),
+        ("a: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
+        ("a: 2026-13-45\n", "not valid YAML"),
+    ],
+)
+def test_bad_yaml_gets_one_message(tmp_path, text, complaint):
+    (tmp_path / "f.yaml").write_text(text)
+    with pytest.raises(InputError, match=complaint):
+        read_yaml(tmp_path / "f.yaml", "grid file")
+
+
+@given(st.text("ab1 :-[]{},&*!#'\"\n\t?|", max_size=40))
+def test_any_text_is_yaml_or_a_message(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    path.write_text(text)
+    try:
+        data = read_yaml(path, "file").data
+    except InputError as error:
+        assert str(path) in error.cause
+    else:
+        assert yaml.safe_load(yaml.safe_dump(data)) == data
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "result.json"
+    write_atomic(path, "old")
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(MtptuneError, match="No space left"):
+        write_atomic(path, "new")
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("result.json", "old")]
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("a\x1b[2Jb\u202ec\nd") == "a\\x1b[2Jb\\u202ec\nd"
