@@ -14,6 +14,7 @@ from mtptune.flags.wrappers import PINNING, program_name, wrapper_length
 
 SHELLS = ("posix", "cmd", "powershell")
 
+_MAX_WORDS = 1000
 _PROMPTS = {
     "posix": r"(\(\S+\) )?(\[[^\]\n]*\]|[\w.-]+@[\w.-]+[: ][^$#%\n]*|~\S*)?[$%\u276f\u279c] "
     r"|\S+@\S+# |\[\S+@[^\]\n]*\]# |ExecStart=",
@@ -179,6 +180,10 @@ class _Script:
         rank = 2 * bool(_ENGINE.fullmatch(program_name(program))) + has_model
         if not rank or program_name(program) in ("cmake", "git", "pip", "llama-quantize"):
             return
+        if len(args) > _MAX_WORDS:
+            raise InputError(
+                f"The command has over {_MAX_WORDS} words.", "Check that its lines end where they should."
+            )
         findings = _quoting_findings(words)
         if dropped:
             message = f"{', '.join(dropped)} in front of the program is left out."

@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ from mtptune.probe.machine import probe_machine
 from mtptune.probe.profile import Profile
 from mtptune.probe.profiles import load_profile
 
+_LOGS_KEPT = 20
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 
 
@@ -45,7 +48,7 @@ class Checkup:
     @property
     def corrected(self) -> str | None:
         """In the syntax of the shell that the command was pasted from."""
-        return self.review and write_command(self.review.command, self.shell)
+        return write_command(self.review.command, self.shell) if self.review else None
 
     def to_json(self) -> dict[str, Any]:
         evidence = self.evidence
@@ -196,17 +199,14 @@ def _run(result: Review, pasted: Pasted, engine: Engine, progress: Progress) -> 
     flags = Flags(split_flags(result.asked.args, engine.caps))
     if "-m" not in flags:
         raise InputError("--run needs a model on this machine, and downloads none.", "Name one with -m FILE.")
-    folder = home() / "logs"
     progress(f"Starting {engine.name}", None)
     evidence = try_command(
-        _resolved(result.asked, pasted, engine), result.settings, engine, folder / "check.log"
+        _resolved(result.asked, pasted, engine), result.settings, engine, _new_log("asked")
     )
     if not evidence.failure or result.command.args == result.asked.args:
         return evidence
     progress("Starting the corrected command", None)
-    second = try_command(
-        _resolved(result.command, pasted, engine), Settings(), engine, folder / "check-corrected.log"
-    )
+    second = try_command(_resolved(result.command, pasted, engine), Settings(), engine, _new_log("corrected"))
     if second.failure:
         message = f"The corrected command fails too. {second.failure.cause}"
         outcome = Finding("corrected-command-fails", "warning", message, second.failure.fix)
@@ -215,6 +215,15 @@ def _run(result: Review, pasted: Pasted, engine: Engine, progress: Progress) -> 
             "corrected-command-runs", "note", "The corrected command was launched too, and it answers."
         )
     return replace(evidence, findings=[*evidence.findings, outcome])
+
+
+def _new_log(kind: str) -> Path:
+    """A name that no other check is writing to. Only the latest logs are kept."""
+    folder = home() / "logs"
+    with suppress(OSError):
+        for old in sorted(folder.glob("check-*.log"))[:-_LOGS_KEPT]:
+            old.unlink()
+    return folder / f"check-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{kind}.log"
 
 
 def _resolved(command: Command, pasted: Pasted, engine: Engine) -> Command:

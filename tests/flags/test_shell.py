@@ -56,7 +56,7 @@ def test_posix_as_it_is_found(text):
 )
 def test_windows_as_it_is_found(shell, text):
     assert guess_shell(text) == shell
-    assert read_pasted(text, shell).command == Command("llama-server.exe", PLAIN)
+    assert read_pasted(text, shell).command.argv == ["llama-server.exe", *PLAIN]
 
 
 def test_environment_and_pinning_are_kept():
@@ -99,6 +99,11 @@ def test_nothing_is_ever_run(tmp_path):
 def test_what_is_not_a_command_is_refused(text):
     with pytest.raises(InputError):
         parse_command(text)
+
+
+def test_an_endless_command_is_refused():
+    with pytest.raises(InputError, match="words"):
+        parse_command("llama-server" + " -t 1" * 600)
 
 
 def test_huge_arithmetic_is_unknown():

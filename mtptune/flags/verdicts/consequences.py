@@ -6,7 +6,7 @@ from mtptune.flags.overrides import read_rules
 from mtptune.flags.resources import fast_cores
 from mtptune.flags.settings import Settings
 from mtptune.flags.verdicts.case import Case, Item
-from mtptune.flags.words import Flags, joined, split_flags
+from mtptune.flags.words import Flags, Words, joined, split_flags
 
 
 def judge_hazards(case: Case) -> list[Finding]:
@@ -83,7 +83,7 @@ def _mlock(case: Case) -> None:
 
 def _repack_memory(case: Case) -> None:
     for item in case.named("-rtr", "--repack"):
-        off = [] if case.ik else [("--no-repack",)]
+        off: list[Words] = [] if case.ik else [("--no-repack",)]
         item.judge("harmful", "the repacked weights cannot be paged out, and do not fit in RAM", off)
 
 

@@ -36,7 +36,7 @@ def _gpu_count(case: Case) -> int | None:
         return 0
     listed = case.flags.value("-dev") or case.command.env.get("CUDA_VISIBLE_DEVICES")
     present = None if case.elsewhere else len(offload_gpus(case.profile, case.caps)) or None
-    return min(filter(None, (listed and len(listed.split(",")), present)), default=None)
+    return min(filter(None, (len(listed.split(",")) if listed else None, present)), default=None)
 
 
 def _judge_split_mode(case: Case) -> None:

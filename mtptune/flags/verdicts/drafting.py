@@ -266,6 +266,9 @@ def _advise(case: Case, stages: list[Stage]) -> None:
         default = "" if "n_max" in stage.options else ", this build's default,"
         message = f"Drafts of up to {length} tokens{default} pay only if nearly all of them are accepted."
         case.report("speculation-may-slow", "warning", message, "Start from 2 to 4.")
+    if case.flags.value("-tb") not in (None, case.flags.value("-t")):
+        message = "Drafts are verified in batches, so -tb, not -t, sets most of the decode speed."
+        case.report("batch-threads-verify", "note", message)
     case.report(
         "speculation-unmeasured",
         "note",
