@@ -60,7 +60,7 @@ _CAUSES = _rules(
 _SYMPTOMS = _rules(
     oom=r"(?:failed|unable) to allocate (?:compute|buffer|backend|graph|output)",
     illegal_instruction=r"Illegal (?:hardware )?instruction|SIGILL|status=4/ILL",
-    bad_prefix=r"(?:taskset|numactl): |libnuma: Warning|(?:set_mempolicy|sched_setaffinity): ",
+    bad_prefix=r"(?<!- )(?:taskset|numactl): |libnuma: Warning|(?:set_mempolicy|sched_setaffinity): ",
     draft_vocabulary=r"vocabs are not compatible|draft model [^\n]{0,300} is not compatible with the target",
     load_error=r"error loading model|failed to initialize the context|failed to create (?:MTP )?context"
     r"|(?:failed|unable) to load (?:draft )?model|server init failed|exiting due to model loading error",

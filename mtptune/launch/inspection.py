@@ -62,16 +62,7 @@ def interview(binary: Path) -> Transcript:
 def _ask_all(binary: Path, files: list[Path], stamp: str, version: str | None) -> Transcript:
     usage = _usage(binary)
     version = version or _ask(binary, "--version")[1]
-    is_mainline = "--list-devices" in usage
-    start = ["-m", "no-such-model.gguf", "--host", address.LOOPBACK, "--port", str(address.free_port())]
-    code, log = _ask(binary, *start, *(("-lv", "4") if is_mainline and "-lv," in usage else ()))
-    if (failure := diagnose(log, code)) and failure.kind == "bad_binary":
-        raise InputError(f"{binary} does not run. {failure.cause}", failure.fix)
-    # All of ik's programs print the same help, but only its server logs records.
-    if "--run-time-repack" in usage and "no-such-model" in log and not re.search(r"INFO \[|\"INFO\"", log):
-        raise InputError(
-            f"{binary} is another of ik_llama.cpp's programs.", "Give the llama-server beside it."
-        )
+    log = _start_without_model(binary, usage)
     contents = []
     for path in files:
         with path.open("rb") as file:
@@ -83,9 +74,27 @@ def _ask_all(binary: Path, files: list[Path], stamp: str, version: str | None) -
         libraries=[path.name for path in files[1:]],
         help=usage,
         version=version,
-        devices=_ask(binary, "--list-devices")[1] if is_mainline else "",
+        devices=_ask(binary, "--list-devices")[1] if "--list-devices" in usage else "",
         start=log,
     )
+
+
+def _start_without_model(binary: Path, usage: str) -> str:
+    verbose = ("-lv", "4") if "-lv," in usage else ()
+    # Mainline logs from a thread, and now and then exits before anything is written.
+    for _ in range(3):
+        place = ("--host", address.LOOPBACK, "--port", str(address.free_port()))
+        code, log = _ask(binary, "-m", "no-such-model.gguf", *place, *verbose)
+        if code is None or "no-such-model" in log:
+            break
+    if (failure := diagnose(log, code)) and failure.kind == "bad_binary":
+        raise InputError(f"{binary} does not run. {failure.cause}", failure.fix)
+    # All of ik's programs print the same help, but only its server logs records.
+    if "--run-time-repack" in usage and "no-such-model" in log and not re.search(r'INFO \[|"INFO"', log):
+        raise InputError(
+            f"{binary} is another of ik_llama.cpp's programs.", "Give the llama-server beside it."
+        )
+    return log
 
 
 def _usage(binary: Path) -> str:
@@ -97,7 +106,7 @@ def _usage(binary: Path) -> str:
         raise InputError(
             f"{binary} did not answer --help in {ANSWER_S:g} s.", "Check that it is llama-server."
         )
-    failure = diagnose(text, code)
+    failure = diagnose(text, code) if code else None
     if failure and (failure.kind == "bad_binary" or failure.code != "exit"):
         raise InputError(f"{binary} does not run. {failure.cause}", failure.fix)
     raise InputError(

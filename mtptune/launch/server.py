@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import psutil
 
+from mtptune.core.errors import InputError
 from mtptune.core.files import home, write_failure
 from mtptune.core.text import MIB
 from mtptune.flags.capabilities import Capabilities
@@ -192,7 +193,7 @@ class Server:
             now = time.monotonic()
             code = self._child.wait(min(0.5, 0.02 + (now - started) / 50))
             if code is not None:
-                raise ServerError(diagnose(self.log_text(), code) or _ENDED_EARLY)
+                raise ServerError(self._failed_load(code))
             if (loaded := self._bytes_loaded()) > furthest + MIB:
                 furthest, moved = loaded, now
             elif now - moved > self._load_timeout_s:
@@ -219,6 +220,16 @@ class Server:
                 counters = process.io_counters()
                 total += counters.read_bytes + getattr(counters, "read_chars", 0)
         return total
+
+    def _failed_load(self, code: int) -> Failure:
+        failure = diagnose(self.log_text(), code) or _ENDED_EARLY
+        # Mainline logs from a thread, and may exit before the line about the port is written.
+        if failure.code == "exit":
+            try:
+                address.claim_port(self._host, self.port)
+            except InputError as error:
+                return Failure("load_error", error.cause, error.fix, "port_in_use")
+        return failure
 
     def _hang(self) -> Failure:
         text = self.log_text()

@@ -245,6 +245,15 @@ def test_losing_the_race_for_a_port_to_a_healthy_server_tries_another(real, fake
             assert server.client.context_size() == 1024
 
 
+def test_a_lost_port_is_noticed_even_when_the_server_says_nothing(serve, fake, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = [address.free_port(), taken.getsockname()[1]]
+        monkeypatch.setattr(address, "free_port", lambda host: ports.pop())
+        with serve(wrapped(fake(), tmp_path, "2>/dev/null")) as server:
+            assert server.client.is_healthy()
+    assert ports == []
+
+
 def test_draft_time_is_per_call_and_adds_up_to_the_log(real, ask, mtp_flags):
     with real(*mtp_flags) as server:
         times = []
