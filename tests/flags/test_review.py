@@ -168,6 +168,10 @@ def test_ik_refuses_a_shortest_draft_above_the_longest():
     assert corrected(result) == "--spec-type ngram-mod:n_min=48,n_max=48"
 
 
+def test_none_beside_another_kind_is_dropped():
+    assert corrected(check("--spec-type none --spec-type ngram-mod")) == "--spec-type ngram-mod"
+
+
 def test_a_slip_is_kept_and_named():
     assert "--threads" in findings(check("--thread 4"))["unknown-flag"].fix
 

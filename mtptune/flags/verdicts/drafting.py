@@ -38,6 +38,9 @@ def translate_speculation(case: Case) -> list[Stage]:
     if "-md" in case.flags and not any(stage.uses_model for stage in stages) and len(carriers) == len(kinds):
         stages.append(_stage_for_file(case))
         _name_the_kind(case, stages[-1])
+    for item in kinds:
+        if carriers and item not in carriers:
+            item.rewrite("inert", "another flag turns speculation on")
     if case.ik:
         stages.sort(key=lambda stage: stage.uses_model)  # mainline tries n-grams first, in any order given
     if problem := _problem(stages, case):
