@@ -70,7 +70,7 @@ def check_program(program: str, folder: Path) -> None:
     path, real = Path(program), Path(os.path.realpath(program))
     named = re.fullmatch(r"([\w.]+[-_])*llama-server([-_.][\w.]+)*", path.name.lower())
     # /proc/self/cwd is a way to write a relative path that looks absolute.
-    roundabout = ".." in path.parts or path.parts[1:2] in (("proc",), ("dev",))
+    roundabout = Path(os.path.normpath(program)).parts[1:2] in (("proc",), ("dev",))
     placed = (path.is_absolute() and not roundabout) or path.name == program
     inside = real.is_relative_to(folder.resolve()) or path.is_relative_to(folder.absolute())
     brought = path.is_absolute() and inside

@@ -165,6 +165,8 @@ def _command_findings(command: Command, groups: list[Words]) -> list[Finding]:
 
 def _summary(result: Result, entry: Entry, workload: str | None) -> str:
     where = f" on {workload}" if workload else ""
+    if entry.config == result.baseline.config and not result.comparisons:
+        return "This is the baseline; nothing was compared with it on fresh launches."
     if entry.config == result.baseline.config:
         return f"This is the baseline: nothing was shown to beat it{where}."
     if entry.gain is None or entry.gain_low is None or entry.gain_high is None:

@@ -52,16 +52,16 @@ def test_tab_completes_commands_options_choices_and_files(shell, tmp_path):
                 os.read(terminal, 65536)
             return record.read_text().splitlines()
 
-        def enter(keys):
+        def complete(typed):
+            """Ctrl-A and Ctrl-E put `echo` before the completed line, so that it is recorded and not run."""
             count = len(lines())
-            os.write(terminal, f"{keys} >> typed\n".encode())
+            os.write(terminal, f"{typed}\t\x01echo \x05 >> typed\n".encode())
             return wait_for(lambda: lines()[count:], 30)[0].rstrip("/")
 
         try:
-            # zsh spends the first Tab of a session on loading typer's function; Ctrl-U clears the line.
-            assert enter("mtptune zzz\t\x15echo ready") == "ready"
-            # Ctrl-A and Ctrl-E put `echo` before the completed line, so that it is recorded and not run.
-            assert {typed: enter(f"{typed}\t\x01echo \x05") for typed in TYPED} == TYPED
+            # zsh spends the first Tab of a session on loading typer's function.
+            complete("mtptune zzz")
+            assert {typed: complete(typed) for typed in TYPED} == TYPED
         finally:
             process.kill()
             os.close(terminal)

@@ -151,6 +151,12 @@ def test_unit_pins_with_directives(cli, make_run, echo_server, tmp_path, prefix,
     assert started_words(verified(text, tmp_path)) == [str(echo_server()), *ADDRESS]
 
 
+@needs("systemd-analyze")
+def test_unit_gives_ik_a_folder_for_its_trace(cli, make_run, echo_server, tmp_path):
+    text = cli("export", make_run([echo_server()], dialect="ik"), "--format", "systemd").out
+    assert "WorkingDirectory: /var/log/exported\n" in verified(text, tmp_path)
+
+
 @pytest.mark.parametrize("prefix", ["numactl --preferred-many=0,1", "taskset -c 0-8:2", "numactl -N 7"])
 def test_unit_keeps_a_prefix_that_directives_cannot_say(cli, make_run, prefix):
     text = cli("export", make_run([*prefix.split(), *PLAIN]), "--format", "systemd").out

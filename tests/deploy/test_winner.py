@@ -81,6 +81,11 @@ def test_a_program_that_came_with_the_folder_is_not_even_asked_for_its_help(cli,
     assert not (folder / "ran").exists()
 
 
+def test_a_build_that_was_named_from_another_folder(make_run):
+    program = "/home/me/models/../ik/llama-server"
+    assert winner(make_run([program])).command.program == program
+
+
 def test_a_registered_build_may_have_any_name(make_run, tmp_path):
     program = write_fake_server(tmp_path / "my-build")
     add_engine("mine", program)

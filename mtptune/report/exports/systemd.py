@@ -13,6 +13,8 @@ from mtptune.probe.cpulist import format_list, parse_list, parse_mask
 from mtptune.report.exports.job import Body, Job, visible
 
 _POLICIES = {"membind": "bind", "interleave": "interleave", "preferred": "preferred"}
+# ik writes llama.log to its working folder, which would be /; failing that, it traces to the journal.
+_TRACE_FOLDER = ["LogsDirectory=%N", "WorkingDirectory=%L/%N"]
 _USAGE = [
     "Copy this file to /etc/systemd/system/NAME.service, then: systemctl enable --now NAME",
     "As a user unit it needs WantedBy=default.target and no User=.",
@@ -34,6 +36,7 @@ def write(job: Job) -> Body:
         "[Service]",
         "Type=exec",
         *_user(),
+        *(_TRACE_FOLDER if job.winner.caps.family == "ik" else []),
         *(f"Environment={_quoted(f'{name}={value}')}" for name, value in command.env.items()),
         f"ExecStart={start}",
         *(["LimitMEMLOCK=infinity"] if job.locks_memory else []),
@@ -50,7 +53,7 @@ def write(job: Job) -> Body:
 def _user() -> list[str]:
     """The server runs as whoever exported it, who can read its files; root would be the default."""
     with suppress(OSError, KeyError, ImportError):
-        return [f"User={_quoted(getpass.getuser())}"]
+        return [f"User={visible(getpass.getuser()).replace('%', '%%')}"]
     return []
 
 
