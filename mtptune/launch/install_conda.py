@@ -78,7 +78,8 @@ def main(prefix: str, final: str) -> int:
     try:
         asyncio.run(_install(Path(prefix), Path(final), Path(tempfile.mkdtemp(dir=Path(prefix).parent))))
     except Exception as error:  # rattler's errors share no base class.
-        print("error:", " ".join(str(error).split()))
+        print(error)
+        print("error:", " ".join(str(error).rpartition("Caused by:")[2].split()))
         return 1
     return 0
 

@@ -18,14 +18,15 @@ from mtptune.core.progress import Progress
 # Ninja prints [12/340] and Make prints [ 45%].
 _COUNTER = re.compile(r"\s*\[\s*(\d{1,9})(?:/(\d{1,9})|%)\]")
 # The most telling kind of line comes first: pip wraps every failure in several that say nothing.
+# What a pattern matches is what the user is shown.
 _CAUSES = [
     re.compile(pattern)
     for pattern in (
-        r"No space left on device|Killed signal terminated program",
-        r"Failed to establish a new connection|ProxyError|CERTIFICATE_VERIFY_FAILED",
-        r":\d+: (fatal )?error: ",
-        r"CMake Error",
-        r"(?i)^error: (?!subprocess-exited-with-error)",
+        r"No space left on device|Killed signal terminated program \S+",
+        r"(Failed to establish a new connection|Cannot connect to proxy|certificate verify failed)[^'(]*",
+        r"^.*:\d+: (fatal )?error: .*",
+        r"CMake Error.*",
+        r"(?i)^error: (?!subprocess-exited-with-error).*",
     )
 ]
 _KEPT_LINES = 2000
@@ -83,6 +84,6 @@ def fraction_done(line: str) -> float | None:
 
 def failure_line(lines: Iterable[str]) -> str | None:
     said = [line.strip() for line in lines if line.strip()]
-    found = (line for pattern in _CAUSES for line in said if pattern.search(line))
+    found = (match[0] for pattern in _CAUSES for line in said if (match := pattern.search(line)))
     line = next(found, said[-1] if said else None)
-    return line and printable(line).removeprefix("error: ").rstrip(".:")[:_CAUSE_WIDTH]
+    return line and printable(line).removeprefix("error: ").rstrip(".: ")[:_CAUSE_WIDTH]

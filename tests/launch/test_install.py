@@ -220,6 +220,12 @@ def test_the_cause_is_the_most_telling_line():
     assert "Killed signal" in failure_line([*lines, "ERROR: Failed building wheel"])
 
 
+def test_a_network_failure_is_cut_out_of_the_noise_of_pip():
+    cause = "Failed to establish a new connection: [Errno -3] Temporary failure in name resolution"
+    line = f"WARNING: Retrying (Retry(total=4)) after 'NewConnectionError('<object at 0x7f21>: {cause}')':"
+    assert failure_line([line, "ERROR: No matching distribution found"]) == cause
+
+
 @given(st.text() | st.from_regex(r"\[ ?\d+(/\d+|%)\].*"))
 def test_any_output_is_safe_to_show(line):
     assert 0 <= (fraction_done(line) or 0) <= 1
