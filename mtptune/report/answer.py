@@ -18,6 +18,8 @@ from mtptune.report.document import (
 from mtptune.report.view import View, name_of
 from mtptune.sweep.result import Entry, Result
 
+NOTICEABLE = 0.10  # "no difference" needs a caveat when its interval leaves room for this much
+
 _SHORTENED = {"faster": "is faster", "no_difference": "shows no measurable difference", "slower": "is slower"}
 _KEPT = {"no_difference": "No measurable difference", "slower": "The alternatives are slower"}
 
@@ -87,8 +89,9 @@ def _shortened(view: View, result: Result) -> Paragraph:
     without = f"Without {dropped} of its {say.count(len(result.flags), 'flag')}" if dropped else "Shortened"
     outcome = _SHORTENED.get(best.verdict, "is not confirmed to be as fast")
     figure = "" if best.gain is None else f": {say.gain_phrase(best, f'the {view.goal}')}"
-    sound = best.verdict in ("faster", "no_difference")
-    return Paragraph(f"{without}, the command {outcome}{figure}.", "success" if sound else "headline")
+    caveat = _noise(best, loss=True)
+    sound = best.verdict in ("faster", "no_difference") and not caveat
+    return Paragraph(f"{without}, the command {outcome}{figure}.{caveat}", "success" if sound else "headline")
 
 
 def _kept(view: View, result: Result) -> list[Block | None]:
@@ -120,7 +123,14 @@ def _kept(view: View, result: Result) -> list[Block | None]:
 def _challenger(view: View, closest: Entry) -> Paragraph:
     figure = say.gain_phrase(closest, f"the baseline's {view.goal}")
     doubt = " Among several challengers, a lead that narrow may be chance." * (closest.verdict == "faster")
-    return Paragraph(f"The closest challenger, {name_of(closest)}, had {figure}.{doubt}")
+    return Paragraph(f"The closest challenger, {name_of(closest)}, had {figure}.{doubt}{_noise(closest)}")
+
+
+def _noise(tied: Entry, *, loss: bool = False) -> str:
+    room = 1 - (tied.gain_low or 1) if loss else (tied.gain_high or 1) - 1
+    if tied.verdict != "no_difference" or room < NOTICEABLE:
+        return ""
+    return f" The timings were too noisy to rule out a {'loss' if loss else 'gain'} of up to {room:.0%}."
 
 
 def _timed_alone(only: Entry) -> list[Block | None]:

@@ -25,8 +25,10 @@ def speculation(view: View) -> Section | None:
         for curve in shown
     ]
     note = aside(
-        "Unconfirmed: gains are in decode speed over the nearest settings without speculation, "
-        "and k is the draft length.",
+        "Unconfirmed: gains are in decode speed over the nearest settings without speculation; "
+        "k is the draft length and p the threshold."
+        if any(curve.measured for curve in shown)
+        else None,
         "Drafting time is the drafter's share of decoding."
         if any(curve.drafter_time_share is not None for curve in shown)
         else None,

@@ -6,7 +6,7 @@ from mtptune.report.answer import command
 from mtptune.report.document import Column, Paragraph, Section, aside, code, number, section, table
 from mtptune.report.view import Measured, View, name_of
 from mtptune.sweep.objective import Objective
-from mtptune.sweep.result import Gain, Result
+from mtptune.sweep.result import Change, Gain, Result
 
 Cells = dict[Column, str | None]
 
@@ -19,13 +19,15 @@ def gain_cells(gain: Gain | None) -> Cells:
 
 
 def left_out(total: int, shown: int, where: str) -> str | None:
-    return f"{total - shown:,} more are in {where}." if total > shown else None
+    return f"See {where} for {total - shown:,} more." if total > shown else None
 
 
 def workloads(view: View, result: Result) -> Section | None:
+    if view.kind == "bench" and not result.comparisons:
+        return _speeds_by_workload(view, result)
     winners = list(result.by_workload.items())[: view.most_rows]
     rows = [
-        {Column("Workload"): workload, Column("Best"): name_of(best)}
+        {Column("Workload"): workload, Column("Best"): None if view.kind == "ablate" else name_of(best)}
         | gain_cells(None if best.config == view.baseline else best)
         | {number("Decode tok/s"): say.amount(best.decode_tps)}
         | {Column("Verdict"): "" if best.verdict in ("faster", "baseline") else say.verdict(best.verdict)}
@@ -40,9 +42,26 @@ def workloads(view: View, result: Result) -> Section | None:
     return section("By workload", table(rows), aside(cut), *commands)
 
 
+def _speeds_by_workload(view: View, result: Result) -> Section | None:
+    """A command that was timed alone wins every workload, which says nothing."""
+    rows = [
+        {
+            Column("Workload"): workload,
+            number("Decode tok/s"): say.amount(own.decode_tps),
+            number("95% interval"): say.span(own.decode_tps_low, own.decode_tps_high),
+            number("Prefill tok/s"): say.amount(own.prefill_tps),
+            number("First token ms"): say.whole(own.ttft_ms),
+            number("Accepted"): say.percent(own.acceptance),
+        }
+        for workload, own in list(result.by_workload.items())[: view.most_rows]
+    ]
+    cut = left_out(len(result.by_workload), len(rows), "result.json")
+    return section("By workload", table(rows), aside(cut))
+
+
 def comparisons(view: View, result: Result) -> Section | None:
     rivals = [one for one in result.comparisons if one.config != view.baseline]
-    if len(rivals) == 1 and rivals[0].config == view.winner:
+    if len(rivals) == 1 and rivals[0].gain is not None and rivals[0].verdict != "failed":
         return None  # the answer has said all of it
     shown = sorted(rivals, key=lambda one: -(one.gain or 0))[: view.most_rows]
     rows = [
@@ -59,25 +78,31 @@ def comparisons(view: View, result: Result) -> Section | None:
 
 
 def changes(view: View, result: Result) -> Section | None:
-    mattered = [change for change in result.changes if change.verdict in ("helps", "hurts")]
-    shown = sorted(mattered, key=lambda change: -(change.gain or 0))[: 2 * view.most_rows]
+    timed = [change for change in result.changes if change.gain is not None]
+    timed.sort(key=lambda change: (change.verdict not in ("helps", "hurts"), -(change.gain or 0)))
+    shown = timed[: 2 * view.most_rows]
     rows = [
-        {code("Change"): change.change} | gain_cells(change) | {Column("Verdict"): change.verdict}
+        {code("Change"): change.change} | gain_cells(change) | {Column("Verdict"): _change_verdict(change)}
         for change in shown
     ]
-    rest: dict[str, list[str]] = {}
-    for change in result.changes:
-        if change.verdict not in ("helps", "hurts"):
-            rest.setdefault(change.verdict, []).append(change.change)
-    lines = [
-        Paragraph(f"{say.verdict(verdict).capitalize()}: {say.listed(names, 2 * view.most_rows)}.")
-        for verdict, names in rest.items()
-    ]
     note = aside(
-        "Unconfirmed: these figures come from the few launches that steered the search.",
-        left_out(len(mattered), len(shown), "result.json"),
+        "Unconfirmed: these figures come from the few launches that steered the search." if shown else None,
+        left_out(len(timed), len(shown), "result.json"),
     )
-    return section("What mattered and what did not", table(rows), *lines, note)
+    untimed: dict[str, list[str]] = {}
+    for change in result.changes:
+        if change.gain is None:
+            untimed.setdefault(say.verdict(change.verdict).capitalize(), []).append(change.change)
+    lines = [
+        Paragraph(f"{verdict}: {say.listed(names, view.most_rows)}.") for verdict, names in untimed.items()
+    ]
+    return section("What mattered and what did not", table(rows), note, *lines)
+
+
+def _change_verdict(change: Change) -> str:
+    """Without an interval, a change has not been shown to make no difference."""
+    untold = change.verdict == "no_difference" and change.gain_low is None
+    return "too few launches to tell" if untold else say.verdict(change.verdict)
 
 
 def flags(view: View, result: Result) -> Section | None:
@@ -98,7 +123,9 @@ def flags(view: View, result: Result) -> Section | None:
         if flag.gain is None
     ]
     note = aside(f"The gain is in {view.goal}, from keeping the flag." if timed else None)
-    return section("What each flag is worth", figures.flags(view), table(timed_rows), note, table(other_rows))
+    remarks = [aside(f"{flag.flag}: {flag.why}") for flag in timed if flag.why]
+    blocks = [figures.flags(view), table(timed_rows), note, *remarks, table(other_rows)]
+    return section("What each flag is worth", *blocks)
 
 
 def _why(verdict: str, why: str) -> str:
@@ -109,6 +136,8 @@ def _why(verdict: str, why: str) -> str:
 
 def configurations(view: View) -> Section | None:
     shown = view.top(view.most_rows)
+    if len(view.by_config) == 1 and view.run.result:
+        return None  # the answer has said all of it
     searched = view.kind != "bench"
     note = aside(
         "Unconfirmed: each figure is the mean of all that configuration's launches, on prompts that may "

@@ -80,8 +80,10 @@ def model_name(model: dict[str, Any]) -> str:
 
 def model_words(model: dict[str, Any]) -> str:
     size = model.get("size_bytes")
-    gib = f"{say.amount(size / 2**30)} GiB" if type(size) is int and 0 < size < 2**60 else None
-    return _with_details(model_name(model), model.get("arch"), model.get("quant"), gib)
+    words = None
+    if type(size) is int and 0 < size < 2**60:
+        words = f"{say.amount(size / 2**30)} GiB" if size >= 2**30 else f"{say.amount(size / 2**20)} MiB"
+    return _with_details(model_name(model), model.get("arch"), model.get("quant"), words)
 
 
 def engine_words(engine: dict[str, Any]) -> str:

@@ -62,7 +62,10 @@ def percent(share: float | None) -> str | None:
 
 
 def span(low: float | None, high: float | None) -> str | None:
-    return None if low is None or high is None else f"{amount(low)} to {amount(high)}"
+    if low is None or high is None:
+        return None
+    # Two launches can give "7 to 250,000", which reads like a fault.
+    return "very wide" if high > 10 * low else f"{amount(low)} to {amount(high)}"
 
 
 def times(ratio: float | None) -> str | None:

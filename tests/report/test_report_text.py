@@ -51,7 +51,7 @@ def test_a_search_is_explained(search):
     own_winner = load_run(search).result.by_workload["code-edit"]
     assert f"For code-edit: {shlex.join(own_winner.argv)}" in text
     assert "The baseline is still better for: prose." in text
-    assert "threads=4 0.60x 0.57 to 0.63 hurts No measurable difference: mlock=on." in text
+    assert "threads=4 0.60x 0.57 to 0.63 hurts mlock=on 1.00x 0.97 to 1.03 no measurable difference" in text
     assert "Unconfirmed: these figures come from the few launches" in text
     assert "The gain holds up to 2 requests. At 4 requests at once, speculation is slower" in text
     assert "an estimated 26.0 tok/s" in text
@@ -68,6 +68,7 @@ def test_no_difference_is_an_answer(tmp_path, kind):
     assert "No measurable difference: keep the baseline." in text
     assert re.search(r"closest challenger, mlock=on, had 1.00x .*?interval 0.99\d? to 1.0", text)
     assert "Confirmed" not in text
+    assert "too noisy" not in text
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,11 @@ def test_no_difference_is_an_answer(tmp_path, kind):
         (lambda r: r["comparisons"][0].update(verdict="faster"), "may be chance"),
         (lambda r: r["comparisons"][0].update(gain_low=None), "too few launches for an interval"),
         (lambda r: r["comparisons"][0].update(gain_low=0.998), "interval 0.998 to"),
+        (lambda r: r["comparisons"][0].update(gain_high=1.43), "rule out a gain of up to 43%"),
+        (
+            lambda r: r.update(kind="ablate", best=r["comparisons"][0] | {"gain_low": 0.8}),
+            "loss of up to 20%",
+        ),
         (lambda r: r["baseline"].update(verdict="failed"), "Nothing can be recommended"),
         (lambda r: r.update(by_workload={"edit": r["comparisons"][0]}), "Other settings do gain on: edit"),
         (lambda r: r.update(best=r["comparisons"][0] | {"gain": None}), "could not be compared"),
@@ -89,9 +95,16 @@ def test_the_headline_follows_the_evidence(tmp_path, change, expected):
     assert expected in said(tmp_path)
 
 
+def test_a_change_tried_once_is_not_called_harmless(search):
+    once = {"change": "flash_attn=off", "verdict": "no_difference", "gain": 0.57}
+    runs.edit_json(search / "result.json", lambda result: result.update(changes=[once]))
+    assert "flash_attn=off 0.57x too few launches to tell" in said(search)
+
+
 def test_a_lone_benchmark_gives_its_speed(tmp_path):
     only = load_run(runs.lone_bench_run(tmp_path)).result.baseline
     assert f"Decodes {only.decode_tps:.1f} tokens per second (95% interval" in said(tmp_path)
+    assert "By workload Workload Decode tok/s 95% interval" in said(tmp_path)
 
 
 def test_a_server_timed_by_its_address_has_no_command(tmp_path):
@@ -103,6 +116,7 @@ def test_an_ablation_that_loses_nothing_is_a_success(tmp_path):
     text = said(runs.ablate_run(tmp_path))
     assert "Without 3 of its 6 flags, the command shows no measurable difference" in text
     assert "-t 8 1.35x 1.32 to 1.38 helps yes" in text
+    assert "--run-time-repack: Measured together with -muge." in text
     assert "-mla 3 no inert: This model has no latent attention." in text
 
 
@@ -156,7 +170,7 @@ def test_a_long_table_is_cut_but_keeps_the_baseline(tmp_path):
     assert re.findall(r"rival-\d+|baseline", table) == [f"rival-{n}" for n in range(29, 18, -1)] + [
         "baseline"
     ]
-    assert "19 more are in" in table
+    assert "for 19 more" in table
 
 
 @pytest.mark.parametrize("name", ["run.json", "samples.jsonl", "result.json"])

@@ -185,7 +185,9 @@ def tied_run(folder, kind="search"):
 def lone_bench_run(folder):
     story = Story(gpu=False)
     story.confirm({})
-    return story.write(folder, story.result("bench", BASELINE))
+    return story.write(
+        folder, story.result("bench", BASELINE, by_workload={"prose": story.confirmed(BASELINE, "prose")})
+    )
 
 
 def ablate_run(folder):
@@ -193,7 +195,9 @@ def ablate_run(folder):
     story.confirm({"shortest": {}})
     flags = [
         FlagWorth(flag="-t 8", verdict="helps", **gain(1.35)),
-        FlagWorth(flag="--run-time-repack", verdict="helps", **gain(1.08)),
+        FlagWorth(
+            flag="--run-time-repack", verdict="helps", why="Measured together with -muge.", **gain(1.08)
+        ),
         FlagWorth(flag="--mlock", verdict="no_difference", kept=False, **gain(1.004, 0.02)),
         FlagWorth(flag="--no-kv-offload", verdict="hurts", kept=False, **gain(0.93)),
         FlagWorth(flag="-mla 3", verdict="inert", why="This model has no latent attention.", kept=False),
