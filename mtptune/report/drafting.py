@@ -87,7 +87,7 @@ def _where_the_gain_ends(crowds: list[Crowd]) -> str:
         if crowd.verdict in ("faster", "helps"):
             held = crowd
             continue
-        at = f"{say.count(crowd.requests, 'request')} at once"
+        at = _at_once(crowd)
         if crowd.verdict in ("slower", "hurts"):
             end = f"At {at}, speculation is slower than none."
         elif crowd.verdict == "no_difference":
@@ -95,7 +95,11 @@ def _where_the_gain_ends(crowds: list[Crowd]) -> str:
         else:
             end = f"At {at}, the gain could not be established."
         return f"The gain holds up to {say.count(held.requests, 'request')}. {end}" if held else end
-    return f"Speculation still gains at {say.count(crowds[-1].requests, 'request')} at once, the most tried."
+    return f"Speculation still gains at {_at_once(crowds[-1])}, the most tried."
+
+
+def _at_once(crowd: Crowd) -> str:
+    return "one request at a time" if crowd.requests == 1 else f"{crowd.requests} requests at once"
 
 
 def placements(view: View, result: Result) -> Section | None:

@@ -60,7 +60,10 @@ def _speeds_by_workload(view: View, result: Result) -> Section | None:
 
 
 def comparisons(view: View, result: Result) -> Section | None:
-    rivals = [one for one in result.comparisons if one.config != view.baseline]
+    # One that could not be launched met nobody; the section on failures says why.
+    rivals = [
+        one for one in result.comparisons if one.config != view.baseline and not view.skipped(one.config)
+    ]
     if len(rivals) == 1 and rivals[0].gain is not None and rivals[0].verdict != "failed":
         return None  # the answer has said all of it
     shown = sorted(rivals, key=lambda one: -(one.gain or 0))[: view.most_rows]
@@ -176,7 +179,7 @@ def ceiling(view: View) -> Section | None:
             f" The fastest such configuration decoded {say.amount(speed)} tok/s, {speed / limit:.0%} of that."
         )
         if speed > limit:
-            text += " So the estimate is too low here; weights that stay in a cache are read faster."
+            text += " So the estimate is too low here, as it is when weights stay in a cache."
     if any(one.drafts and (one.entry.decode_tps or 0) > limit for one in timed):
         text += " Speculation passes the ceiling by getting several tokens from one read of the weights."
     return section("The bandwidth ceiling", Paragraph(text), figures.ceiling(view, limit, plain))

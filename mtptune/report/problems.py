@@ -32,7 +32,7 @@ def failures(view: View) -> Section | None:
     void = void_reasons(view)
     reasons = [f"{say.verdict(reason)} ({number:,})" for reason, number in void.most_common()]
     unmet = {(name_of(sample), name): None for sample in view.run.samples for name in sample.unmet}
-    ignored = [f"{setting} in {name}" for name, setting in unmet]
+    ignored = [f"{setting} in '{name}'" for name, setting in unmet]
     return section(
         "What failed",
         Terms(items) if items else None,

@@ -145,6 +145,9 @@ class View:
     def curves(self) -> list[Curve]:
         return self.run.result.speculation if self.run.result else curves(self.run.samples)
 
+    def skipped(self, config: str) -> bool:
+        return {sample.status for sample in self.by_config.get(config, [])} == {"skipped"}
+
     def find(self, config: str | None) -> Measured | None:
         return next((one for one in self.measured if one.entry.config == config), None)
 

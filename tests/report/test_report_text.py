@@ -124,6 +124,16 @@ def test_placements_show_what_vram_costs(tmp_path):
     assert "new-code cpu 5,220 780 500 10.0 50.0" in said(runs.drafter_run(tmp_path))
 
 
+def test_a_placement_that_cannot_be_launched_has_not_lost(tmp_path):
+    story = runs.Story(gpu=False)
+    story.confirm({"on cpu": {"factor": 0.5}})
+    story.fail("on gpu", "cannot_run", "This machine has no GPU.", "skipped")
+    story.samples[-1] = story.samples[-1].model_copy(update={"stage": CONFIRM})
+    text = said(story.write(tmp_path, story.result("drafter", BASELINE)))
+    assert text.count("on gpu") == 1
+    assert "on gpu Not launched (cannot run): This machine has no GPU." in text
+
+
 def test_what_was_not_measured_has_no_column(tmp_path):
     assert "VRAM" not in said(runs.tied_run(tmp_path))
 
