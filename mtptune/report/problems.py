@@ -65,7 +65,8 @@ def setup(view: View) -> Section | None:
     if header:
         items += [("Drafter" if m.get("role") == "draft" else "Model", model_words(m)) for m in header.models]
         items += [("Build", engine_words(engine)) for engine in header.engines]
-        items += [("Machine", machine_words(header.profile)), ("Started", header.started or "")]
+        where = "Machine" if header.engines else "Timed from"  # a running server may be anywhere
+        items += [(where, machine_words(header.profile)), ("Started", header.started or "")]
         items += [("Environment", " ".join(f"{name}={value}" for name, value in header.environment.items()))]
     tokens = view.request.get("tokens")
     length = f", up to {tokens} tokens an answer" if tokens else ""

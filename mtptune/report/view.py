@@ -104,7 +104,8 @@ class View:
     def launches(self) -> int:
         if self.run.result and self.run.result.launches:
             return self.run.result.launches
-        return len({sample.launch for sample in self.run.samples} - {None})
+        # A server that was already running has rounds, but no command and no launches.
+        return len({sample.launch for sample in self.run.samples if sample.argv} - {None})
 
     @cached_property
     def seconds(self) -> float:
