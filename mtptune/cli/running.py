@@ -14,11 +14,13 @@ import typer
 from mtptune.cli.output import err, out, print_findings, print_json, print_line, progress
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import home
+from mtptune.flags.command import Command
 from mtptune.report.widgets import table
 from mtptune.sweep.forecast import forecast
 from mtptune.sweep.job import Job, execute
 from mtptune.sweep.objective import Objective
 from mtptune.sweep.request import Request
+from mtptune.sweep.result import Entry
 from mtptune.sweep.sampling import parse_sampling
 from mtptune.sweep.session import Limits
 from mtptune.sweep.units import clock, parse_mib, parse_seconds
@@ -74,6 +76,7 @@ def carry_out(job: Job, folder: Path | None, *, dry_run: bool = False, as_json: 
         print_json(run.result.model_dump())
     else:
         print_run(run, out)
+        _repeat_answer(run.result.best)
     write_page([run], folder / "report.html")
     print_line(f"Report: {folder / 'report.html'}", console=err)
     if errors := [
@@ -82,6 +85,14 @@ def carry_out(job: Job, folder: Path | None, *, dry_run: bool = False, as_json: 
         if finding.id == "void-samples" and finding.severity == "error"
     ]:
         raise MtptuneError(errors[0].message, errors[0].fix or "The run's logs folder has more.")
+
+
+def _repeat_answer(best: Entry) -> None:
+    """The report leads with it, but is longer than a screen."""
+    if best.argv:
+        out.print()
+        print_line("The command to run:", style="bold")
+        print_line(str(Command(best.argv[0], tuple(best.argv[1:]), env=best.env)), style="cyan")
 
 
 @contextmanager

@@ -104,8 +104,7 @@ def changes(view: View, result: Result) -> Section | None:
 
 def _change_verdict(change: Change) -> str:
     """Without an interval, a change has not been shown to make no difference."""
-    untold = change.verdict == "no_difference" and change.gain_low is None
-    return "too few launches to tell" if untold else say.verdict(change.verdict)
+    return "too few launches to tell" if change.verdict == "unconfirmed" else say.verdict(change.verdict)
 
 
 def flags(view: View, result: Result) -> Section | None:

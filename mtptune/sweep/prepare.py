@@ -15,6 +15,7 @@ from mtptune.flags.estimate import estimate_speed
 from mtptune.flags.settings import Settings
 from mtptune.launch.client import Client
 from mtptune.launch.engine import Engine, engine_findings
+from mtptune.launch.failure import ServerError
 from mtptune.launch.meters import Nvml, Rapl
 from mtptune.model.info import ModelInfo
 from mtptune.probe.machine import current_profile
@@ -141,7 +142,10 @@ def _label(number: int, typed: Typed, first: Typed) -> str:
 
 def prepare_url_bench(url: str, api_key: str | None, request: Request, rounds: int) -> Job:
     client = Client(url, api_key)
-    served = str(client.props().get("model_path") or "")
+    try:
+        served = str(client.props().get("model_path") or "")
+    except ServerError as error:
+        raise InputError(error.cause, error.fix) from error
     config = Config(BASELINE, client.url, None, None, Settings())
     asked = {"url": client.url, "served_model": served, "rounds": rounds}
     subject = Subject((), (), (), Settings())

@@ -61,7 +61,7 @@ class Change(Gain):
     """A change that the search tried. These few launches steer the search; they are not confirmed."""
 
     change: str
-    verdict: str  # helps, hurts, no_difference or failed
+    verdict: str  # helps, hurts, no_difference, failed, or unconfirmed where there is no interval
     rounds: int = 0
 
 

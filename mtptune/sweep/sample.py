@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 Key = TypeVar("Key")
-Positive = Annotated[float, Field(gt=0)]
+Positive = Annotated[float, Field(ge=1e-9, le=1e12)]
 
 # void: answered, but not fit to time. failed: counts against its configuration. skipped: never launched.
 Status = Literal["ok", "void", "failed", "skipped"]
@@ -47,6 +47,7 @@ class Sample(BaseModel):
     cpu_percent: float | None = None
     other_cpu_percent: float | None = None
     joules: float | None = None
+    joules_from: str | None = None  # cpu, gpu or cpu+gpu
     load_s: float | None = None
     seconds: float = 0  # wall time since the sample before, so that the column sums to the run's length
     time: str | None = None

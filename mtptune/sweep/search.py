@@ -194,7 +194,7 @@ class Search:
                 self._changes.append(Change(change=words, verdict="failed"))
             elif gain := standings.gain(config):
                 gain = Estimate(gain.logs, shared)
-                verdict = CHANGE_VERDICTS.get(gain.verdict(), "no_difference")
+                verdict = CHANGE_VERDICTS.get(gain.verdict(), gain.verdict())
                 self._changes.append(
                     Change(change=words, verdict=verdict, rounds=len(gain.logs), **gain_fields(gain))
                 )

@@ -78,8 +78,7 @@ class Space:
         return self._known.setdefault(str(built.command), built)
 
     def vary(self, config: Config, **changes: Any) -> Config:
-        free = {name: value for name, value in changes.items() if self.is_free(name)}
-        return self.config(engine_of(config), config.settings.replace(**free))
+        return self.config(engine_of(config), config.settings.replace(**(changes | self.fixed.given())))
 
     def with_speculation(self, config: Config, spec: str | None, **changes: Any) -> Config:
         """`config` with another kind of speculation, and the room that the proposal makes for its drafter."""

@@ -14,6 +14,7 @@ Cells = Mapping[tuple[str, str], Sequence[float]]  # logarithms by launch and wo
 
 TAIL = 0.025  # each side of a 95% interval
 SMALLEST_GAIN = 1.01  # a difference below this is not reported, however precisely it is known
+WIDEST_LOG = 200  # beyond this an interval says nothing, and exp() would overflow
 
 
 @cache
@@ -50,7 +51,7 @@ class Estimate:
         variance, freedom = self.pooled or (self.squares / max(own_freedom, 1), own_freedom)
         if freedom < 1:
             return None
-        half = t_value(freedom, tail) * math.sqrt(variance / len(self.logs))
+        half = min(t_value(freedom, tail) * math.sqrt(variance / len(self.logs)), WIDEST_LOG)
         return math.exp(self.mean - half), math.exp(self.mean + half)
 
     def verdict(self, tail: float = TAIL) -> str:

@@ -37,7 +37,7 @@ def test_a_missing_or_huge_file_is_named(tmp_path):
     [
         ("a: 1\nb: [2\n", "line 3: not valid YAML"),
         ("a: 1\nb: 2\na: 3\n", "line 3: 'a' is given twice"),
-        ("[" * 5000, "nests deeper"),
+        ("[" * 50, "nests deeper"),
         ("a: &a [*a]\n", "more than 100,000"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)),

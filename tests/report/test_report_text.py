@@ -96,7 +96,7 @@ def test_the_headline_follows_the_evidence(tmp_path, change, expected):
 
 
 def test_a_change_tried_once_is_not_called_harmless(search):
-    once = {"change": "flash_attn=off", "verdict": "no_difference", "gain": 0.57}
+    once = {"change": "flash_attn=off", "verdict": "unconfirmed", "gain": 0.57}
     runs.edit_json(search / "result.json", lambda result: result.update(changes=[once]))
     assert "flash_attn=off 0.57x too few launches to tell" in said(search)
 

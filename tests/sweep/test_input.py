@@ -1,0 +1,164 @@
+"""The files and options that users type."""
+
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mtptune.core.errors import InputError
+from mtptune.sweep.grid_file import read_grid
+from mtptune.sweep.prompt_file import read_prompts
+from mtptune.sweep.units import parse_counts, parse_mib, parse_seconds
+from mtptune.sweep.workloads import Own
+from tests.support.fake_server import launches
+from tests.support.gguf_files import write_model, write_split
+from tests.support.sweeps import write_grid
+
+SAVED_AS = st.tuples(
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n", "\n\n \n"])
+)
+TEXTS = st.lists(st.text('ab é"{\\\n\u2028', min_size=1).map(str.strip).filter(bool), min_size=1, unique=True)
+
+
+def saved(folder, name, text, how=("utf-8", "\n")):
+    (folder / name).write_bytes(text.replace("\n", how[1]).encode(how[0]))
+    return folder / name
+
+
+def texts(path):
+    return [prompt.messages[-1]["content"] for prompt in read_prompts(path)]
+
+
+@given(TEXTS, SAVED_AS, st.sampled_from(["prompt", "messages"]))
+def test_jsonl_prompts_survive_any_way_of_saving(tmp_path_factory, prompts, how, key):
+    items = [{key: text if key == "prompt" else [{"role": "user", "content": text}]} for text in prompts]
+    lines = "".join(json.dumps(item, ensure_ascii=False) + "\n" for item in items)
+    assert texts(saved(tmp_path_factory.getbasetemp(), "p.jsonl", lines, how)) == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("p.txt", "one\n\n  two  \none\n", ["one", "two"]),
+        ("p.txt", "one\nmore\n---\ntwo\n", ["one\nmore", "two"]),
+        ("p.txt", "[draft] one\n{name} two", ["[draft] one", "{name} two"]),
+        ("p.txt", '{"prompt": "one"}\n', ["one"]),
+        ("p.json", '[\n {"Prompt": "one"},\n "two"\n]', ["one", "two"]),
+        ("p.jsonl", '[{"role": "user", "content": "one"}, {"role": "assistant", "content": "x"}]', ["one"]),
+        (
+            "p.jsonl",
+            '{"messages": [{"role": "user", "content": [{"type": "text", "text": "one"}]}]}',
+            ["one"],
+        ),
+    ],
+)
+def test_prompt_file_forms(tmp_path, name, text, expected):
+    assert texts(saved(tmp_path, name, text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('{"prompt": "a"}\n\n{"prompt": "b"\n', "line [34]: not valid JSON"),
+        ('{"prompt": "a"}\n\n{"question": "b"}\n', 'line 3: there is no "prompt"'),
+        ('{"prompt": "a", "temperature": "hot"}', "line 1: temperature cannot be 'hot'"),
+        ("\n\n", "holds no prompts"),
+    ],
+)
+def test_a_bad_prompt_is_named_by_its_line(tmp_path, text, complaint):
+    with pytest.raises(InputError, match=complaint):
+        read_prompts(saved(tmp_path, "p.jsonl", text))
+
+
+@given(st.integers(1, 30))
+def test_own_prompts_are_held_out_when_there_are_enough(tmp_path_factory, count):
+    path = saved(tmp_path_factory.getbasetemp(), "p.txt", "\n".join(f"question {n}" for n in range(count)))
+    own = Own(read_prompts(path), split=True)
+    searched, fresh = ({p for n in range(20) for p in own.prompts(n, fresh=f)} for f in (False, True))
+    assert own.holds_out == (count >= 6) == (not searched & fresh)
+    one_process = [prompt for n in range(own.distinct_sets) for prompt in own.prompts(5 + n, fresh=False)]
+    assert len(set(one_process)) == len(one_process)
+
+
+GRIDS = st.fixed_dictionaries(
+    {"threads": st.lists(st.integers(1, 64), min_size=1, max_size=4, unique=True)},
+    optional={"repack": st.just([True, False]), "spec": st.just(["none", "ngram+draft"])},
+)
+
+
+@given(GRIDS, SAVED_AS, st.booleans())
+def test_grids_survive_any_way_of_saving(tmp_path_factory, grid, how, flow):
+    text = yaml.safe_dump(grid, default_flow_style=flow, sort_keys=False)
+    assert read_grid(saved(tmp_path_factory.getbasetemp(), "g.yaml", text, how)) == grid
+
+
+def test_a_grid_as_people_type_it(tmp_path):
+    text = "Threads: 4, 8\nflash-attn: [on, off]\nspec: [off, mtp, none]\nctx: 4096\nmmap:\n\t- default\n"
+    assert read_grid(write_grid(tmp_path, text)) == {
+        "threads": [4, 8],
+        "flash_attn": [True, False],
+        "spec": ["none", "mtp"],
+        "ctx": [4096],
+        "mmap": [None],
+    }
+
+
+@given(st.integers(0, 99), st.integers(1, 59))
+def test_durations(hours, minutes):
+    assert parse_seconds(f"{hours}h{minutes}m") == parse_seconds(f"{hours * 60 + minutes} min")
+    assert parse_seconds(f"{minutes}m") == parse_seconds(str(minutes * 60)) == minutes * 60
+
+
+@given(st.text("019.,hmsGB -e", max_size=8), st.sampled_from([parse_seconds, parse_mib, parse_counts]))
+def test_any_option_text_is_a_positive_value_or_a_message(text, parse):
+    try:
+        value = parse(text)
+    except InputError as error:
+        assert text in error.cause
+    else:
+        assert min(value if isinstance(value, tuple) else [value]) > 0
+
+
+def test_sizes_and_counts():
+    assert (parse_mib("7.5G"), parse_mib("512 MiB"), parse_counts("4,1, 2")) == (7680, 512, (1, 2, 4))
+
+
+def bad_cases(folder, model):
+    (folder / "text.gguf").write_text("<html>not found</html>")
+    (folder / "cut.gguf").write_bytes(model.read_bytes()[:-100])
+    (folder / "split").mkdir()
+    write_split(folder / "split", 2)
+    first, second = sorted((folder / "split").iterdir())
+    second.unlink()
+    (folder / "broken").write_bytes(b"\x7fELF")
+    (folder / "broken").chmod(0o755)
+    grid = write_grid(folder, "threads: [1]\nthreds: [2]\n")
+    return [
+        ([folder / "none.gguf"], "none.gguf"),
+        ([folder / "text.gguf"], "GGUF"),
+        ([folder / "cut.gguf"], "cut.gguf"),
+        ([first], second.name),
+        ([model, "--draft", write_model(folder / "other.gguf", vocab=900)], "vocabulary"),
+        ([model, "--engine", folder / "broken"], "broken"),
+        ([model, "--grid", grid], "line 2: There is no setting 'threds'. Did you mean 'threads'?"),
+        ([model, "--budget", "soon"], "not a length of time"),
+        ([model, "--set", "threads=many"], "threads cannot be"),
+        ([model, "--set", "spec=draft"], "--draft"),
+        ([model, "--workload", "poem"], "no built-in workload"),
+        ([model, "--tokens", 9000], "do not fit"),
+        ([model, "--compare-drafter"], "no drafter"),
+        ([model, "--baseline", f"numactl --file=x llama-server -m {model}"], "numactl"),
+        ([], "no model"),
+    ]
+
+
+def test_bad_input_gets_one_message_before_anything_starts(cli, fake, model, tmp_path):
+    server = fake()
+    for args, complaint in bad_cases(tmp_path, model):
+        outcome = cli("sweep", "--engine", server, "-o", tmp_path / "run", *args)
+        assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1), args
+        assert complaint in outcome.err
+    assert not (tmp_path / "run").exists()
+    assert not launches(server)

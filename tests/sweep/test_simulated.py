@@ -1,0 +1,124 @@
+"""The search against known truth."""
+
+import random
+from statistics import fmean
+
+import pytest
+
+from mtptune.flags.settings import Settings
+from mtptune.sweep.objective import Objective
+from mtptune.sweep.search import Search
+from tests.support.simulation import SimulatedRunner, World, score, session_for, space_for
+
+SWEEPS = 200
+DRAFTS_WELL = World(acceptance=(0.9, 0.8, 0.6, 0.7), repack=1.15)
+
+
+@pytest.fixture(scope="module")
+def space(tmp_path_factory):
+    return space_for(tmp_path_factory.mktemp("sim"))
+
+
+def test_when_nothing_matters_at_most_one_sweep_in_twenty_claims_a_gain(space):
+    scores = [score(Search(space), World(), seed) for seed in range(SWEEPS)]
+    assert fmean(one.claimed for one in scores) <= 0.05
+    assert fmean(one.covered for one in scores) >= 0.90
+
+
+def test_intervals_hold_the_truth_and_the_pick_is_near_the_best(space):
+    scores = [score(Search(space), World.random(random.Random(seed)), seed) for seed in range(SWEEPS)]
+    assert fmean(one.covered for one in scores) >= 0.90
+    assert fmean(one.share_of_best for one in scores) >= 0.97
+
+
+@pytest.mark.parametrize("budget_s", [400, 1200, 2500, 4000])
+def test_the_budget_is_kept(space, budget_s):
+    session = session_for(SimulatedRunner(DRAFTS_WELL, 1), budget_s)
+    result = Search(space).run(session)
+    assert session.spent_s <= budget_s + max(sample.seconds for sample in session.samples)
+    if budget_s >= 2500:
+        assert result.best.gain_low > 1
+
+
+def test_a_budget_too_small_to_confirm_claims_nothing(space):
+    session = session_for(SimulatedRunner(DRAFTS_WELL, 1), 200)
+    result = Search(space).run(session)
+    assert result.best == result.baseline
+    assert "budget-too-small" in [finding.id for finding in session.findings]
+
+
+def test_it_stops_long_before_a_generous_budget(space):
+    session = session_for(SimulatedRunner(DRAFTS_WELL, 1), 100 * 3600)
+    Search(space).run(session)
+    assert session.spent_s < 3 * 3600
+
+
+def test_no_process_sees_a_prompt_twice_and_confirmation_sees_only_new_ones(space):
+    runner = SimulatedRunner(DRAFTS_WELL, 2)
+    Search(space).run(session_for(runner))
+    asked = [(trial.stage, [ask.prompt.id for ask in trial.asks]) for trial in runner.trials]
+    assert all(len(set(prompts)) == len(prompts) for _, prompts in asked)
+    confirmed = {prompt for stage, prompts in asked if stage == "confirm" for prompt in prompts}
+    searched = {prompt for stage, prompts in asked if stage != "confirm" for prompt in prompts}
+    assert confirmed
+    assert not confirmed & searched
+
+
+@pytest.mark.parametrize(("dialect", "launches", "points"), [("ik", 1, 5), ("mainline", 2, 2)])
+def test_ik_tries_every_draft_length_in_one_launch(tmp_path, dialect, launches, points):
+    runner = SimulatedRunner(DRAFTS_WELL, 3)
+    Search(space_for(tmp_path, dialect)).run(session_for(runner))
+    ladder = [trial for trial in runner.trials if trial.stage == "lengths-draft"]
+    assert len(ladder) == launches
+    assert len({ask.config for trial in ladder for ask in trial.asks}) == points
+
+
+def test_each_workload_gets_its_own_winner(space):
+    world = World(acceptance=(0.97, 0.9, 0.05, 0.9), token_cost=0.3)
+    result = Search(space).run(session_for(SimulatedRunner(world, 4)))
+    assert "draft" in result.by_workload["edit"].settings["spec"]
+    assert "draft" not in result.by_workload["prose"].settings.get("spec", "none")
+
+
+def test_a_resumed_run_launches_only_what_is_missing(space):
+    whole = []
+    expected = Search(space).run(session_for(SimulatedRunner(DRAFTS_WELL, 5), stored=whole))
+    for cut in (1, 13, 30, len(whole) // 2, len(whole) - 1, len(whole)):
+        added = []
+        result = Search(space).run(
+            session_for(SimulatedRunner(DRAFTS_WELL, 5), earlier=whole[:cut], stored=added)
+        )
+        asked = [(sample.trial, sample.config, sample.prompt) for sample in whole[:cut] + added]
+        assert len(set(asked)) == len(asked)
+        assert result.best.gain_low > 1
+    assert (added, result) == ([], expected)
+
+
+def test_a_search_never_changes_what_was_fixed_or_what_the_model_writes(tmp_path):
+    runner = SimulatedRunner(DRAFTS_WELL, 6)
+    Search(space_for(tmp_path, threads=5, draft_len=3)).run(session_for(runner))
+    tried = [ask.config.settings for trial in runner.trials for ask in trial.asks]
+    assert {(one.threads, one.ctx, one.kv_type) for one in tried} == {(5, 8192, None)}
+    assert {one.draft_len for one in tried if one.stages} == {3}
+
+
+def test_shared_results_are_measured_first(space):
+    runner = SimulatedRunner(DRAFTS_WELL, 7)
+    Search(space, seeds=[Settings(threads=9, spec="draft", draft_len=7)]).run(session_for(runner))
+    first = [trial.config.settings for trial in runner.trials[:3]]
+    assert (9, 7) in [(one.threads, one.draft_len) for one in first]
+
+
+def test_the_plan_fits_the_machine_and_the_objective(tmp_path):
+    def choices(profile, objective):
+        steps = Search(space_for(tmp_path, profile=profile), objective).plan()
+        return {word for step in steps for word in step.tries.split(", ")}
+
+    assert "numa" in choices("xeon-e5-2680v4-dual", Objective.DECODE)
+    assert "drafter_on" in choices("ddr5-6000-8gb-gpu", Objective.DECODE)
+    assert not {"numa", "drafter_on", "ubatch", "mla", "cpu_moe"} & choices(
+        "xeon-e5-2680v4", Objective.DECODE
+    )
+    prefill = choices("xeon-e5-2680v4", Objective.PREFILL)
+    assert {"ubatch", "batch_threads"} <= prefill
+    assert "ngram" not in prefill
