@@ -2,7 +2,7 @@
 
     MTPTUNE_TEST_IK=/path/to/llama-server python benchmarks/prediction.py [MODEL...]
 
-The first table is a test: no constant was fitted to these models or this machine. The others are not, as the
+The first table is a test, except that a layer's cost was fitted to the 135M model. The others are not: the
 shares in mtptune/flags/estimate.py were fitted to the same published reports; they show what the fit leaves.
 """
 
@@ -11,6 +11,7 @@ import re
 import statistics
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import yaml
@@ -29,7 +30,7 @@ from mtptune.probe.machine import probe_machine
 from mtptune.probe.profile import peak_gbs
 
 REPORTS = Path(__file__).parents[2] / "shared" / "field" / "throughput.yaml"
-LAUNCHES, TOKENS = 3, 64
+LAUNCHES, TOKENS = 5, 64
 BUSY_PERCENT = 10
 TOPICS = ("the sea", "a railway", "bread")  # the first warms up
 BITS_PER_WEIGHT = {"F16": 16, "Q8_0": 8.5}
@@ -68,24 +69,24 @@ def launch_tps(proposal, model, caps, folder):
 def measure(engine_path, names):
     engine = inspect_engine(engine_path)
     models = {name: read_model(sample_model(name)) for name in names}
-    profile = probe_machine()
-    print(f"{profile.cpu.model}, {profile.cpu.usable_cores} cores, {profile.memory.read_gbs} GB/s (held out)")
-    print(
-        f"{'model':<14}{'GB/token':>9}{'ceiling':>9}{'predicted':>11}{'measured':>10}{'error':>7}  launches"
-    )
-    errors = []
+    print(f"Medians of {LAUNCHES} launches, each predicted from a probe taken just before it")
+    print(f"{'model':<14}{'GB/s':>6}{'predicted':>11}{'measured':>10}{'error':>7}  range")
+    pairs = {name: [] for name in models}
     with tempfile.TemporaryDirectory() as folder:
-        for name, model in models.items():
+        for _, (name, model) in product(range(LAUNCHES), models.items()):
+            profile = probe_machine()  # on a shared host, bandwidth changes from minute to minute
             proposal = propose(
                 model, profile, engine.caps, fixed=Settings(spec="none"), program=str(engine.path)
             )
-            launches = [launch_tps(proposal, model, engine.caps, folder) for _ in range(LAUNCHES)]
-            speed, measured = proposal.speed, statistics.median(launches)
-            errors.append(speed.decode_tps / measured - 1)
-            print(
-                f"{name:<14}{speed.gb_per_token:>9.3f}{speed.ceiling_tps:>9.1f}{speed.decode_tps:>11.1f}"
-                f"{measured:>10.1f}{errors[-1]:>+7.0%}  {min(launches):.1f} to {max(launches):.1f}"
-            )
+            measured = launch_tps(proposal, model, engine.caps, folder)
+            pairs[name].append((profile.memory.read_gbs, proposal.speed.decode_tps, measured))
+    errors = []
+    for name, rows in pairs.items():
+        gbs, predicted, measured = map(statistics.median, zip(*rows, strict=True))
+        each = [one[1] / one[2] - 1 for one in rows]
+        errors.append(statistics.median(each))
+        spread = f"{min(each):+.0%} to {max(each):+.0%}"
+        print(f"{name:<14}{gbs:>6.1f}{predicted:>11.1f}{measured:>10.1f}{errors[-1]:>+7.0%}  {spread}")
     summarise(errors)
 
 

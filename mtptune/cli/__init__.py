@@ -23,10 +23,7 @@ app = typer.Typer(
 )
 
 for _name in COMMANDS:
-    try:
-        _module = import_module(f"mtptune.cli.{_name}")
-    except ModuleNotFoundError:
-        continue
+    _module = import_module(f"mtptune.cli.{_name}")
     if hasattr(_module, "app"):
         app.add_typer(_module.app, name=_name)
     else:

@@ -68,7 +68,10 @@ DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show the plan and its expected time, and launch nothing.")
 ]
 Shell = Annotated[
-    ShellName | None, typer.Option("--shell", help="How the command is quoted. By default it is guessed.")
+    ShellName | None,
+    typer.Option(
+        "--shell", metavar="posix|cmd|powershell", help="How the command is quoted. By default it is guessed."
+    ),
 ]
 OtherEngine = Annotated[
     str | None,

@@ -20,7 +20,8 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # Lines that come along when a file is copied from a terminal or a forum: code fences and shell prompts.
 _PASTED = re.compile(
     r"(?m)^(?:\([\w.-]+\) )?"
-    r"(?:```|[$%>\u276f\u279c](?: |$)|\[?[\w.-]+@[\w.-]+[: \]]|PS \S.*>|[A-Z]:\\.*>|[\w~/.-]+ ?[$#%](?: |$)).*"
+    r"(?:```|[$%>\u276f\u279c](?: |$)|\[?[\w.-]+@[\w.-]+[: \]]"
+    r"|PS \S.*>|[A-Z]:\\.*>|[\w~/.-]+ ?[$#%](?: |$)).*"
 )
 
 

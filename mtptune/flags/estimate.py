@@ -21,6 +21,8 @@ READ_SHARE_OF_PEAK = 0.75  # what a read test gets from the DIMMs' theoretical r
 DENSE_SHARE = 0.86  # what decoding gets from a read test's rate
 MOE_LOSS_PER_DOUBLING = 0.08  # experts are small matrices, which more threads share less well
 TRELLIS_SHARE = 0.5  # unpacking these types, not reading them, is the limit
+# Threads meet after each of a layer's operations. Fitted to SmolLM2-135M, where it is a third of the time.
+CPU_LAYER_S = 90e-6
 GPU_SHARE = 0.7  # of a card's theoretical rate; assumed, not fitted
 GPU_LAYER_S = {False: 25e-6, True: 70e-6}  # launching one layer's kernels, dense and MoE; assumed
 CROSS_SOCKET_SHARE = 0.7  # assumed: reports for two sockets differ by a factor of three
@@ -102,6 +104,7 @@ def estimate_speed(
             return replace(unknown, basis="the bandwidth of the RAM is unknown")
         least_s += host / ram.gbs
         likely_s += host / _decode_gbs(ram, model, settings, profile, caps)
+        likely_s += max(0, model.n_layers - len(placement.gpu_blocks)) * CPU_LAYER_S
         basis.append(f"RAM at {ram}")
     if gpu:
         if not (card := _gpu_gbs(profile, caps)):
@@ -193,6 +196,8 @@ def _decode_gbs(
         gbs = min(
             gbs, threads * (nearest.read_gbs / nearest.threads if nearest else max(CORE_GBS, gbs / cores))
         )
+    if ram.gbs == profile.memory.read_gbs and profile.memory.typical_gbs:
+        gbs *= min(1, profile.memory.typical_gbs / ram.gbs)  # decoding lasts, so it gets the usual rate
     trellis = sum(size for name, size in model.type_bytes.items() if name.endswith("_KT"))
     one_node = settings.numa == "isolate" or settings.numa_node is not None
     gbs *= cpu_share(

@@ -40,6 +40,16 @@ def _tensor_types(case: Situation) -> Iterator[Finding]:
             )
 
 
+def _misread_architecture(case: Situation) -> Iterator[Finding]:
+    if case.ik and case.model and case.model.arch == "granitemoe":
+        yield Finding(
+            "architecture-misread",
+            "warning",
+            "ik_llama.cpp (August 2026) loads granitemoe models without complaint, and then writes nonsense.",
+            "Read a reply before you trust the speed, or use --engine mainline.",
+        )
+
+
 def _interleaved_on_gpu(case: Situation) -> Iterator[Finding]:
     names = {tensor.type_name for tensor in case.placement.gpu} if case.placement and case.ik else ()
     if interleaved := sorted(name for name in names if name.endswith(("_R4", "_R8", "_R16"))):
@@ -179,6 +189,7 @@ def _switched_off(case: Situation) -> Iterator[Finding]:
 
 CHECKS = (
     _tensor_types,
+    _misread_architecture,
     _interleaved_on_gpu,
     _drafter_file,
     _mtp_head,

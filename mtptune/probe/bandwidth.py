@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from mtptune.probe.tree import Tree
 CHUNK_BYTES = 16 * MIB  # read in one call: long enough that threads rarely queue for the GIL
 WINDOW_S = 0.1
 REPEATS = 3
+CURVE_TRIALS = 12  # a machine with few thread counts has time for more tries of each
 
 _WANTED_BYTES = 512 * MIB
 _CACHE_MULTIPLE = 8
@@ -45,6 +47,7 @@ class Bandwidth:
     local: dict[int, float] = field(default_factory=dict)  # by node
     remote: dict[int, tuple[int, float]] = field(default_factory=dict)  # by node: the reading node, and GB/s
     cpu_share: float = 1.0
+    typical_gbs: float | None = None  # the median trial: below the best where others share the memory
 
     @property
     def read_gbs(self) -> float:
@@ -88,10 +91,15 @@ def _measure(profile: Profile, cpus: list[int], groups: dict[int, list[int]], to
         return {cpu: chunks for share in shares for cpu, chunks in share.items()}
 
     cores = min(profile.cpu.usable_cores or len(cpus), len(cpus))
-    name, kernel = fastest_kernel(work(cpus[:cores]))
-    trials = {count: best_trial(work(cpus[:count]), kernel) for count in thread_counts(cores, len(cpus))}
-    by_threads = {count: trial.gbs for count, trial in trials.items()}
-    result = Bandwidth(name, by_threads, cpu_share=trials[cores].cpu_share)
+    alone = {cpu: chunks[: _WANTED_BYTES // CHUNK_BYTES] for cpu, chunks in work(cpus[:1]).items()}
+    name, kernel = fastest_kernel(work(cpus[:cores]), alone)
+    trials = ranked_trials({count: work(cpus[:count]) for count in thread_counts(cores, len(cpus))}, kernel)
+    result = Bandwidth(
+        name,
+        {count: ranked[0].gbs for count, ranked in trials.items()},
+        cpu_share=trials[cores][0].cpu_share,
+        typical_gbs=max(ranked[len(ranked) // 2].gbs for ranked in trials.values()),
+    )
 
     for node in profile.numa:
         if node.id not in groups or node.id in misplaced:
@@ -176,11 +184,18 @@ def deal(chunks: Sequence[Words], cpus: Sequence[int]) -> Work:
     }
 
 
-def fastest_kernel(work: Work) -> tuple[str, Kernel]:
+def fastest_kernel(*works: Work) -> tuple[str, Kernel]:
+    """Kernels that tie once the memory is saturated still differ on one thread, so give both."""
     candidates = kernels()
-    rates = [(run_trial(work, kernel).gbs, name) for _ in range(2) for name, kernel in candidates.items()]
-    name = max(rates)[1]
+    name = max(candidates, key=lambda name: prod(run_trial(work, candidates[name]).gbs for work in works))
     return name, candidates[name]
+
+
+def ranked_trials(works: Mapping[int, Work], kernel: Kernel) -> dict[int, list[Trial]]:
+    """By thread count, best first. The counts take turns, so that a busy moment cannot spoil one."""
+    rounds = max(REPEATS, CURVE_TRIALS // len(works))
+    trials = [{count: run_trial(work, kernel) for count, work in works.items()} for _ in range(rounds)]
+    return {count: sorted((one[count] for one in trials), key=lambda trial: -trial.gbs) for count in works}
 
 
 def best_trial(work: Work, kernel: Kernel, repeats: int = REPEATS) -> Trial:

@@ -17,10 +17,15 @@ Kernel = Callable[[Words], Callable[[], object]]
 
 # Every word of a buffer holds this, so a search for zero and a comparison of halves both run to the end.
 FILL = 0x0101010101010101
+WORDS_PER_LINE = 8  # 64 bytes, the shortest cache line of the 64-bit CPUs in use
 
 
 def kernels() -> dict[str, Kernel]:
-    found: dict[str, Kernel] = {"numpy-max": lambda chunk: chunk.max}
+    found: dict[str, Kernel] = {
+        "numpy-max": lambda chunk: chunk.max,
+        # Memory moves whole cache lines, and one load for each lets a core ask for more of them at once.
+        "numpy-lines": lambda chunk: chunk[::WORDS_PER_LINE].max,
+    }
     with suppress(OSError, AttributeError):
         found |= _from_libc(ctypes.CDLL("msvcrt" if os.name == "nt" else None))
     return found

@@ -28,7 +28,7 @@ from mtptune.probe.tree import Tree
 LIVE_ROOT = Path("/")
 
 _MAX_REPORT_BYTES = 4 * MIB
-_MEASURED = ("read_gbs", "read_by_threads", "knee_threads", "read_kernel")
+_MEASURED = ("read_gbs", "read_by_threads", "knee_threads", "read_kernel", "typical_gbs")
 _MEASURED_BY_NODE = ("read_gbs", "remote_read_gbs", "remote_from")
 
 
@@ -130,7 +130,7 @@ def _measured(profile: Profile, topology: Topology) -> Profile:
     if result is None:
         return profile.model_copy(update={"findings": findings})
     curve = [ThreadRate(threads=threads, read_gbs=gbs) for threads, gbs in result.by_threads.items()]
-    figures = (result.read_gbs, curve, result.knee_threads, result.kernel)
+    figures = (result.read_gbs, curve, result.knee_threads, result.kernel, result.typical_gbs)
     nodes = []
     for node in profile.numa:
         reader, remote_gbs = result.remote.get(node.id, (None, None))

@@ -194,6 +194,7 @@ class Memory(_Data):
     read_by_threads: list[ThreadRate] = []
     knee_threads: Count | None = None
     read_kernel: Words | None = None
+    typical_gbs: Rate | None = None
 
     @model_validator(mode="after")
     def _peak(self) -> Self:

@@ -113,10 +113,10 @@ def _kept(view: View, result: Result) -> list[Block | None]:
     return [
         Paragraph(headline, "headline"),
         _named("Baseline", result.baseline),
-        closest and _challenger(view, closest),
+        _challenger(view, closest) if closest else None,
         Paragraph(gaining) if specialists else None,
         _speeds({"Baseline": result.baseline} | ({"Challenger": closest} if closest else {})),
-        aside(closest and _proof(closest), _context(result, "The baseline")),
+        aside(_proof(closest) if closest else None, _context(result, "The baseline")),
     ]
 
 

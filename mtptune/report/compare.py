@@ -82,10 +82,11 @@ def comparison(views: list[View]) -> Part:
     rows = [
         {
             Column("Run"): one.name if one.finished else f"{one.name} (unconfirmed)",
-            number("Baseline tok/s"): one.baseline and say.amount(one.baseline.decode_tps),
-            number("Best tok/s"): one.best and say.amount(one.best.decode_tps),
-            number("Best, 95% interval"): one.best
-            and say.span(one.best.decode_tps_low, one.best.decode_tps_high),
+            number("Baseline tok/s"): say.amount(one.baseline.decode_tps) if one.baseline else None,
+            number("Best tok/s"): say.amount(one.best.decode_tps) if one.best else None,
+            number("Best, 95% interval"): (
+                say.span(one.best.decode_tps_low, one.best.decode_tps_high) if one.best else None
+            ),
         }
         | gain_cells(one.best if view.winner else None)
         for one, view in zip(standings, views, strict=True)
@@ -113,7 +114,8 @@ def _standing(name: str, view: View) -> Standing:
     if result := view.run.result:
         return Standing(name, result.baseline, result.best, finished=True)
     baseline = view.find(view.baseline)
-    return Standing(name, baseline and baseline.entry, view.leader and view.leader.entry, finished=False)
+    first, best = (one.entry if one else None for one in (baseline, view.leader))
+    return Standing(name, first, best, finished=False)
 
 
 def _headline(standings: list[Standing]) -> Paragraph:

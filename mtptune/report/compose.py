@@ -53,7 +53,7 @@ def _part(view: View, title: str, *, in_full: bool) -> Part:
         )
         sections += [make(view, result) for make in first if result]
         sections += [outcomes.configurations(view), drafting.speculation(view)]
-        sections += [result and drafting.concurrency(view, result), outcomes.ceiling(view)]
+        sections += [drafting.concurrency(view, result) if result else None, outcomes.ceiling(view)]
         sections += [problems.failures(view), problems.notes(view), problems.setup(view)]
     requests = sum(sample.status in ("ok", "void") for sample in view.run.samples)
     effort = [say.count(view.launches, "launch") if view.launches else None, say.count(requests, "request")]

@@ -33,7 +33,7 @@ def configurations(view: View) -> Figure | None:
         return None
     rows = [Row(view.label(one), one.score, one.low, one.high, _colour(view, one)) for one in shown]
     baseline = view.find(view.baseline)
-    reference = baseline and Reference(baseline.score, "baseline")
+    reference = Reference(baseline.score, "baseline") if baseline else None
     chart = RowChart(f"{view.goal.capitalize()} by configuration", view.unit, rows, reference)
     cut = f" {len(shown)} of {len(view.measured):,} are shown." if len(shown) < len(view.measured) else ""
     caption = f"Means over all launches, with 95% intervals where there were at least two.{cut}"

@@ -13,8 +13,8 @@ Cells = dict[Column, str | None]
 
 def gain_cells(gain: Gain | None) -> Cells:
     return {
-        number("Gain"): gain and say.times(gain.gain),
-        number("95% interval"): gain and say.gain_span(gain),
+        number("Gain"): say.times(gain.gain) if gain else None,
+        number("95% interval"): say.gain_span(gain) if gain else None,
     }
 
 
@@ -30,7 +30,7 @@ def workloads(view: View, result: Result) -> Section | None:
         {Column("Workload"): workload, Column("Best"): None if view.kind == "ablate" else name_of(best)}
         | gain_cells(None if best.config == view.baseline else best)
         | {number("Decode tok/s"): say.amount(best.decode_tps)}
-        | {Column("Verdict"): "" if best.verdict in ("faster", "baseline") else say.verdict(best.verdict)}
+        | {Column("Verdict"): "" if best.verdict == "baseline" else say.verdict(best.verdict)}
         for workload, best in winners
     ]
     others: dict[str, list[str]] = {}

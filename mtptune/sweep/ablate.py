@@ -66,7 +66,9 @@ class Ablation:
     def run(self, session: Session) -> Result:
         session.launches_left = sum(step.launches for step in self.plan())
         if self.groups:
-            working_baseline(session, STAGE, [self._without(self.idle)])
+            trimmed, whole = self._without(self.idle), self._without(frozenset())
+            if working_baseline(session, STAGE, [trimmed, whole]) == whole:
+                self.idle = frozenset()  # one of them was not idle after all
             self._take_out_each(session)
         worths = self._worths(session)
         needed = {part for part, group in self.groups.items() if self._stays(session, group, worths)}

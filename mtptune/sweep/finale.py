@@ -85,14 +85,17 @@ def conclude(
     keep_s: float = 0,
 ) -> Confirmation:
     """Confirm the first finalist that survives a full context, and the next if it fails on the way."""
-    outcome = Confirmation(session, CONFIRM, baseline, {})
+    outcome, after = Confirmation(session, CONFIRM, baseline, {}), session.launches_left
     waiting = [
         config for config in dict.fromkeys(finalists) if config != baseline and not session.is_out(config)
     ]
     for attempt, finalist in enumerate(waiting[:MOST_FINALISTS]):
         spare_s = session.left_s - USUAL_ROUNDS * round_cost_s(session, baseline, {finalist: EVERY_WORKLOAD})
         allowed_s = max(spare_s - keep_s, context.reserve_s(session, finalist, context_tokens))
-        if not context.survives(session, finalist, context_tokens, within_s=allowed_s):
+        session.launches_left = after + sum(step.launches for step in STEPS)
+        survived = context.survives(session, finalist, context_tokens, within_s=allowed_s)
+        session.launches_left = after
+        if not survived:
             continue
         rivals = _affordable(session, baseline, finalist, for_workloads, keep_s)
         stage = f"{CONFIRM}-{attempt + 1}" if outcome.rivals else CONFIRM

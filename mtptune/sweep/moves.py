@@ -22,11 +22,8 @@ def moves(space: Space, config: Config, objective: Objective) -> dict[str, list[
     """By choice, the likeliest to matter first. Nothing fixed, inert, inexpressible or too large."""
     found = {"engine": _other_engines(space, config)}
     for name, changes in _CHOICES.items():
-        if space.is_free(name) and _bears_on(name, objective):
-            tried = [space.vary(config, **change) for change in changes(space, config)]
-            found[name] = [
-                one for one in tried if not (space.is_inert(name, one) and space.is_inert(name, config))
-            ]
+        if space.is_free(name) and _bears_on(name, objective) and not space.is_inert(name, config):
+            found[name] = [space.vary(config, **change) for change in changes(space, config)]
     worthwhile = {
         name: [one for one in dict.fromkeys(group) if one != config and not one.obstacle]
         for name, group in found.items()

@@ -14,7 +14,7 @@ from mtptune.sweep.plan import Step
 from mtptune.sweep.race import SPECULATION_NOISE, Standings, race
 from mtptune.sweep.result import Change, Result, gain_fields
 from mtptune.sweep.session import Session
-from mtptune.sweep.space import Space, engine_of
+from mtptune.sweep.space import Space, engine_of, without_idle_drafting
 from mtptune.sweep.speculation import SPEC_SETTINGS
 from mtptune.sweep.stats import Estimate, pool
 
@@ -73,7 +73,7 @@ class Search:
             self._drafting_like(final, config): workloads
             for config, workloads in finale.specialists(speculation, drafter).items()
         }
-        finalists = [*reversed(self._trail), *speculation.ranking(speculation.rivals)]
+        finalists = [*reversed(self._trail), *speculation.ranking(speculation.rivals), *starts]
         outcome = finale.conclude(session, baseline, finalists, specialists, tokens, keep_s=keep_s)
         drafters = [outcome.best(), *speculation.ranking(speculation.rivals)]
         return Result(
@@ -87,11 +87,11 @@ class Search:
         space = self.space
         first = space.engines[0]
         starts = [space.config(engine, space.plain(engine)) for engine in space.engines]
-        # The user's own command and shared results are where others have already got to.
-        known = [*([space.typed_baseline.settings] if space.typed_baseline else []), *self.seeds]
-        for settings in known:
-            values = {"spec": "none"} | settings.given() | {"extra": space.fixed.extra}
-            starts.append(space.config(first, space.proposed(first, **values)))
+        kinds = self._kinds(starts[0])
+        for seed in self.seeds:
+            # Whoever shared it may have had a drafter that is not here.
+            usable = seed if seed.spec in kinds else without_idle_drafting(seed.replace(spec="none"))
+            starts.append(space.config(first, space.proposed(first, **usable.given())))
         return list(dict.fromkeys(starts))
 
     def _kinds(self, config: Config) -> list[str]:
@@ -103,9 +103,10 @@ class Search:
         return config
 
     def _choose_start(self, session: Session, baseline: Config, starts: list[Config], end_s: float) -> Config:
-        rounds = 1 if len(starts) == 1 else 2
-        standings = race(session, START, baseline, [starts], until_s=end_s, rounds=rounds)
-        ranked = [config for config in standings.ranking(starts) if config in starts]
+        # The user's own command may hold tuning that no proposal matches, so the search may go on from it.
+        eligible = {*starts, *filter(None, [self.space.typed_baseline])}
+        standings = race(session, START, baseline, [starts], until_s=end_s, rounds=min(2, len(eligible)))
+        ranked = [config for config in standings.ranking(starts) if config in eligible]
         start = next(iter(ranked), starts[0])
         for _ in range(MOST_PASSES):
             if not session.is_out(start):

@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mtptune.flags.catalogue import role_of
 from mtptune.flags.command import Command
-from mtptune.flags.dialect import render
+from mtptune.flags.dialect import render, split_flags
 from mtptune.flags.hazards import hazards
 from mtptune.flags.inert import inert_reason
 from mtptune.flags.memory import estimate_memory
 from mtptune.flags.propose import propose
 from mtptune.flags.settings import Settings
+from mtptune.flags.words import joined
 from mtptune.launch.engine import Engine
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
@@ -78,14 +80,20 @@ class Space:
         return self._known.setdefault(str(built.command), built)
 
     def vary(self, config: Config, **changes: Any) -> Config:
-        return self.config(engine_of(config), config.settings.replace(**(changes | self.fixed.given())))
+        # The flags in `extra` are the configuration's own: the baseline has more than its rivals inherit.
+        fixed = {name: value for name, value in self.fixed.given().items() if name != "extra"}
+        return self.config(engine_of(config), config.settings.replace(**(changes | fixed)))
 
     def with_speculation(self, config: Config, spec: str | None, **changes: Any) -> Config:
         """`config` with another kind of speculation, and the room that the proposal makes for its drafter."""
         engine = engine_of(config)
         wanted = self.proposed(engine, spec=spec or "none")
         present = self.proposed(engine, spec=config.settings.spec or "none")
-        return self.vary(config, **(differences(wanted, present) | {"spec": spec or "none"} | changes))
+        changes = differences(wanted, present) | {"spec": spec or "none"} | changes
+        if wanted.stages != config.settings.stages:  # options for one kind of drafter mean nothing to another
+            groups = split_flags(config.settings.extra, engine.caps)
+            changes["extra"] = joined(group for group in groups if role_of(group[0]) != "drafting")
+        return self.vary(config, **changes)
 
     def is_inert(self, name: str, config: Config) -> bool:
         return bool(inert_reason(name, config.settings, self.model, self.profile, engine_of(config).caps))

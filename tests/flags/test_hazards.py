@@ -75,6 +75,11 @@ def test_failure_kind_08_interleaved_tensors_on_a_gpu():
     assert found(interleaved) == {}
 
 
+def test_failure_kind_08_an_architecture_that_ik_computes_wrongly():
+    assert "architecture-misread" in found(model(arch="granitemoe", experts=4))
+    assert "architecture-misread" not in found(model(arch="qwen3moe", experts=4))
+
+
 def test_failure_kind_09_mlock_above_the_limit():
     assert "ulimit -l" in found(profile=machine(memlock_mib=2048), mlock=True)["mlock-limit"].fix
     assert "mlock-limit" in found(None, machine(memlock_mib=8), mlock=True)

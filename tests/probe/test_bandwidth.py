@@ -29,11 +29,11 @@ def sets(*groups):
 
 
 @pytest.mark.parametrize("name", kernels())
-def test_each_kernel_reads_to_the_last_word(name):
+def test_each_kernel_reads_to_the_last_cache_line(name):
     chunk = np.full(4096, FILL, dtype=np.uint64)
     read = kernels()[name](chunk)
     before = read()
-    chunk[-1] = 0xFF << 56
+    chunk[-8:] = 0xFF << 56
     assert read() != before
 
 

@@ -24,7 +24,8 @@ def test_each_flag_gets_its_worth_and_the_shortest_command_is_confirmed(ablate, 
     assert result["best"]["argv"] == [str(server), "-m", str(model), *kept.split()]
     assert result["best"]["gain"] == pytest.approx(1.25, rel=0.03)
     assert {name: flags[name]["verdict"] for name in ("-c", "-rtr", "-md", "-fa", "-ub", "-mla")} == {
-        "-c": "kept", "-rtr": "helps", "-md": "helps", "-fa": "hurts", "-ub": "no_difference", "-mla": "inert",
+        "-c": "kept", "-rtr": "helps", "-md": "helps", "-fa": "hurts",
+        "-ub": "no_difference", "-mla": "inert",
     }  # fmt: skip
     assert flags["-rtr"]["gain_low"] < flags["-rtr"]["gain"] == pytest.approx(1.3, rel=0.03)
     assert flags["-mla"]["gain"] is None

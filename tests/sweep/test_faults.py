@@ -113,11 +113,31 @@ def test_the_search_finds_the_faster_build_and_setting(sweep, fake):
 
 def test_rivals_keep_what_the_baseline_does_besides_speed(sweep, fake, model):
     server = fake(("--run-time-repack", {"speed": 1.3}))
-    typed = f"LLAMA_API_KEY=hunter2 {server} -m {model} -c 1024 -ctk q8_0 -ctv q8_0 --jinja --api-key hunter2 --port 9"
+    typed = f"LLAMA_API_KEY=hunter2 {server} -m {model} -c 1024 -ctk q8_0 -ctv q8_0 --jinja"
+    typed += " --api-key hunter2 --port 9"
     outcome, samples = sweep(server, "--baseline", typed, grid="repack: [on]")
     assert {"--run-time-repack", "--jinja", "q8_0"} <= set(outcome.json["best"]["argv"])
     assert "hunter2" not in str(samples) + outcome.out
     assert "--port" not in outcome.json["baseline"]["argv"]
+
+
+def test_the_search_goes_on_from_a_baseline_that_beats_the_proposal(sweep, fake, model, tmp_path):
+    server = fake(("-no-fmoe", {"speed": 2}), ("-md", {"speed": 0.7}))
+    draft = write_model(tmp_path / "d.gguf", layers=1)
+    typed = f"{server} -m {model} -t 1 -c 1024 -no-fmoe -md {draft} --spec-type draft:n_max=4,n_min=2"
+    best = sweep(server, "--baseline", typed)[0].json["best"]
+    assert "-no-fmoe" in best["argv"]
+    assert "draft" not in " ".join(best["argv"][3:])
+    assert best["gain"] == pytest.approx(1 / 0.7, rel=0.03)
+
+
+def test_a_shared_result_with_a_drafter_that_is_not_here(cli, sweep, fake, model, tmp_path):
+    server = fake(("-md", {"speed": 2}), ("-ub 128", {"speed": 1.5}))
+    sweep(server, "--draft", write_model(tmp_path / "d.gguf", layers=1), grid="spec: [draft]\nubatch: [128]")
+    assert cli("share", tmp_path / "run", "-o", tmp_path / "theirs.yaml").code == 0
+    again = ("-o", tmp_path / "again", "--profile", tmp_path / "theirs.yaml", "--json", *QUICK)
+    best = cli("sweep", model, "--engine", server, *again).json["best"]
+    assert (best["settings"]["ubatch"], "-md" in best["argv"]) == (128, False)
 
 
 def test_a_dry_run_launches_and_writes_nothing(sweep, fake, tmp_path):

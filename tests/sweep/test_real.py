@@ -75,6 +75,7 @@ def test_bench_times_a_running_server_and_never_stores_its_key(cli, server_path,
     assert outcome.code == 0, outcome.err
     assert outcome.json["best"]["decode_tps"] > 0
     assert outcome.json["best"]["rss_mib"] is None
+    assert "one-process" in [finding["id"] for finding in outcome.json["findings"]]
     assert not any(b"hunter2" in file.read_bytes() for file in (tmp_path / "run").iterdir() if file.is_file())
 
 

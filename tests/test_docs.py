@@ -1,0 +1,82 @@
+"""The manual stays true: its commands run, its links lead somewhere, and its reference is current."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from docs import make_reference
+from mtptune.cli import app
+from mtptune.sweep.grid_file import read_grid
+from mtptune.sweep.prompt_file import read_prompts
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MEASURING = ("sweep", "bench", "ablate")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(language):
+    lines = [line for page in PAGES for block in blocks(page, language) for line in block.splitlines()]
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("mtptune ")]
+
+
+def test_the_reference_is_current():
+    assert make_reference.PAGE.read_text() == make_reference.reference(), "run docs/make_reference.py"
+
+
+def test_every_argument_has_help():
+    listed = make_reference.commands(get_command(app))
+    assert [
+        (path, p.name) for path, command in listed for p in make_reference.shown(command) if not p.help
+    ] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_example_files_can_be_read(tmp_path):
+    for language, reader, count in (("yaml", read_grid, 4), ("json", read_prompts, 2)):
+        (tmp_path / "example").write_text(blocks(ROOT / "docs" / "tuning.md", language)[0])
+        assert len(reader(tmp_path / "example")) == count
+
+
+def test_commands_that_cannot_run_here_name_real_options():
+    known = {path: command for path, command in make_reference.commands(get_command(app))}
+    for words in commands("text"):
+        command = known.get(" ".join(["mtptune", *words[:2]])) or known.get(f"mtptune {words[0]}")
+        own = words[: words.index("--")] if "--" in words else words
+        spellings = {name for parameter in (command or get_command(app)).params for name in parameter.opts}
+        assert {word for word in own if word.startswith("-")} <= spellings, words
+
+
+def test_the_commands_in_the_docs_run(cli, portable_path, mtp_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{portable_path.parent}{os.pathsep}{os.environ['PATH']}")
+    (tmp_path / "model.gguf").symlink_to(mtp_model)
+    (tmp_path / "draft.gguf").symlink_to(mtp_model)
+    distinct = list(dict.fromkeys(map(tuple, commands("sh"))))
+    for words in sorted(distinct, key=lambda words: words[0] not in MEASURING):
+        # Shorter answers, to keep the test quick.
+        brief = ("--tokens", 16, "--workload", "code") if words[0] in MEASURING else ()
+        outcome = cli(*words, *brief)
+        assert outcome.code == 0, (words, outcome.err)
+        assert outcome.out or outcome.err, words
+    assert len(distinct) > 30
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys, mtptune.cli; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"numpy", "pandas", "pydantic", "rich", "scipy", "yaml"} & set(loaded.split())
