@@ -53,7 +53,7 @@ def test_the_example_files_can_be_read(tmp_path):
 
 
 def test_commands_that_cannot_run_here_name_real_options():
-    known = {path: command for path, command in make_reference.commands(get_command(app))}
+    known = dict(make_reference.commands(get_command(app)))
     for words in commands("text"):
         command = known.get(" ".join(["mtptune", *words[:2]])) or known.get(f"mtptune {words[0]}")
         own = words[: words.index("--")] if "--" in words else words

@@ -187,11 +187,23 @@ def _switched_off(case: Situation) -> Iterator[Finding]:
         yield Finding("mla-off", "warning", message, "Set mla=3.")
 
 
+def _drafter_batch(case: Situation) -> Iterator[Finding]:
+    ctx = case.run.ctx_per_request
+    if case.ik and "draft" in case.settings.stages and (not ctx or case.run.batch < ctx):
+        yield Finding(
+            "drafter-batch-too-small",
+            "warning",
+            f"With a draft model, ik aborts on a prompt longer than the batch of {case.run.batch:,} tokens.",
+            f"Set the batch (-b) to the context{f', {ctx}' if ctx else ''}.",
+        )
+
+
 CHECKS = (
     _tensor_types,
     _misread_architecture,
     _interleaved_on_gpu,
     _drafter_file,
+    _drafter_batch,
     _mtp_head,
     _speculation_slots,
     _draft_length,

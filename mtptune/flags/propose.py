@@ -208,6 +208,9 @@ def _choose_batch(plan: Plan) -> None:
     if plan.caps.family == "ik" and drafts_from_head(plan.settings, plan.model) and output_mib > 512:
         why = f"With MTP, ik keeps a batch of logits in RAM: {size_text(output_mib)} at its default of 2048."
         plan.choose("batch", ubatch, why)
+    elif plan.caps.family == "ik" and "draft" in plan.settings.stages:
+        why = "ik hands a draft model the whole prompt as one batch, and aborts if the batch is shorter."
+        plan.choose("batch", max(ctx, ubatch), why)
     else:
         plan.choose(
             "batch", max(min(2048, ctx), ubatch), "The most tokens taken in at once. It caps the micro-batch."

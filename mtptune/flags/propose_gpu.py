@@ -140,7 +140,8 @@ def choose_gpu_batch(plan: Plan) -> None:
     if not plan.settings.cpu_moe or not plan.settings.gpu_layers or (plan.fixed.batch or size) < size:
         return
     if plan.memory(cpu_moe="all", batch=size, ubatch=size).fits_vram and not plan.is_fixed("ubatch"):
-        plan.choose("batch", size, "As large as the micro-batch, which it caps.")
+        if (plan.settings.batch or 0) <= size:
+            plan.choose("batch", size, "As large as the micro-batch, which it caps.")
         plan.choose(
             "ubatch", size, "Experts in RAM cross the bus once a micro-batch, so large ones speed up prompts."
         )

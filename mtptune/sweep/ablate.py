@@ -7,13 +7,14 @@ from functools import cached_property
 
 from mtptune.core.findings import Finding
 from mtptune.probe.profile import Profile
+from mtptune.sweep import context
 from mtptune.sweep.ablate_parts import Part, goes_with, take_apart, without
 from mtptune.sweep.config import Config
 from mtptune.sweep.confirm import EVERY_WORKLOAD, Confirmation, confirm
 from mtptune.sweep.finale import working_baseline
 from mtptune.sweep.plan import Step
 from mtptune.sweep.result import FlagWorth, Result, gain_fields
-from mtptune.sweep.sample import BASELINE, CONFIRM
+from mtptune.sweep.sample import BASELINE, CONFIRM, CONTEXT
 from mtptune.sweep.session import Session
 from mtptune.sweep.stats import Estimate, pool, ratio
 from mtptune.sweep.typed import Typed
@@ -21,6 +22,8 @@ from mtptune.sweep.typed import Typed
 STAGE = "ablate"
 USUAL_LAUNCHES = 30
 CONFIRM_ROUNDS = 4
+LAST_LAUNCHES = 2 * CONFIRM_ROUNDS + 1  # with the full-context test
+SECOND_TRIES = 7
 MOST_ROUNDS = 4
 WORTH_KEEPING = 1.03  # a flag that seems to give this much stays, even where its interval leaves doubt
 VERDICTS = {"faster": "helps", "slower": "hurts", "no_difference": "no_difference"}
@@ -48,12 +51,12 @@ class Ablation:
 
     @property
     def launches(self) -> int:
-        """Two launches for each flag are the least that gives an interval."""
-        return max(USUAL_LAUNCHES, len(set(self.groups.values())) + 2 * CONFIRM_ROUNDS + 8)
+        """Every flag gets one launch, and some must get a second, or there is no spread for an interval."""
+        return max(USUAL_LAUNCHES, len(set(self.groups.values())) + LAST_LAUNCHES + SECOND_TRIES)
 
     def plan(self) -> list[Step]:
         count = len(set(self.groups.values()))
-        trials = min(MOST_ROUNDS * (count + 1), self.launches - 2 * CONFIRM_ROUNDS)
+        trials = min(MOST_ROUNDS * (count + 1), self.launches - LAST_LAUNCHES)
         return [
             Step(
                 STAGE,
@@ -61,6 +64,7 @@ class Ablation:
                 trials * bool(count),
             ),
             Step(CONFIRM, "the shortest command against the whole one", 2 * CONFIRM_ROUNDS),
+            Step(CONTEXT, "the shortest command on a prompt that nearly fills its context", 1),
         ]
 
     def run(self, session: Session) -> Result:
@@ -80,7 +84,9 @@ class Ablation:
         shortest = self._without(gone)
         best = {name: outcome.entry(shortest, name) for name in session.workloads.names}
         return Result(
-            **outcome.fields() | {"best": outcome.entry(shortest), "by_workload": best}, flags=flags
+            **outcome.fields() | {"best": outcome.entry(shortest), "by_workload": best},
+            flags=flags,
+            context_tested_tokens=context.tested_tokens(session, shortest),
         )
 
     def _without(self, gone: Group) -> Config:
@@ -99,7 +105,7 @@ class Ablation:
         """Everything once; then, while launches last, first the flags whose worth is most in doubt."""
         reference = self._without(self.idle)
         groups = list(dict.fromkeys(self.groups.values()))
-        left = self.launches - 2 * CONFIRM_ROUNDS
+        left = self.launches - LAST_LAUNCHES
         for index in range(MOST_ROUNDS):
             keep_s = min(2 * CONFIRM_ROUNDS * session.cost_s(reference), session.limits.budget_s / 2)
             worths = self._worths(session)
@@ -148,14 +154,24 @@ class Ablation:
             shorter = self._without(gone)
             stage = CONFIRM if number == 1 else f"{CONFIRM}-{number}"
             outcome = confirm(session, whole, {shorter: EVERY_WORKLOAD}, CONFIRM_ROUNDS, stage=stage)
-            verdict = outcome.entry(shorter).verdict
-            if verdict in ("faster", "no_difference"):
+            as_fast = outcome.entry(shorter).verdict in ("faster", "no_difference")
+            if as_fast and self._holds_context(session, shorter, gone):
                 return outcome, gone
-            message = (
-                f"The command {shorter.label} was not shown to be as fast ({verdict}), so those flags stay."
-            )
+            verdict = outcome.entry(shorter).verdict
+            message = f"The command {shorter.label} did not hold up ({verdict}), so those flags stay."
             session.findings.append(Finding("shortest-not-confirmed", "warning", message))
         return outcome or confirm(session, whole, {}, CONFIRM_ROUNDS), frozenset()
+
+    def _holds_context(self, session: Session, shorter: Config, gone: Group) -> bool:
+        """A flag that saves memory is worth nothing on a short prompt, and everything on a long one."""
+        tokens = shorter.settings.ctx or self.typed.model.context_length
+        if gone == self.idle or not tokens:
+            return True
+        tokens //= shorter.settings.slots or 1
+        survived = context.survives(session, shorter, tokens, within_s=session.left_s)
+        if finding := context.shortfall(session, shorter, tokens):
+            session.findings.append(finding)
+        return survived
 
     def _worth(self, session: Session, part: Part, worths: dict[Group, Estimate], *, kept: bool) -> FlagWorth:
         if part.verdict:

@@ -10,6 +10,8 @@ from mtptune.flags.roles import depends_on, is_about_speed
 from mtptune.flags.words import Words, joined
 from mtptune.flags.wrappers import split_prefix
 from mtptune.probe.profile import Profile
+from mtptune.sweep.moves import DEFAULT_BATCH
+from mtptune.sweep.sample import BASELINE
 from mtptune.sweep.typed import Typed
 
 # They pay off when a prompt is sent again, which a measurement never does.
@@ -52,10 +54,18 @@ def take_apart(typed: Typed, profile: Profile) -> list[Part]:
             verdict, why = "kept", "It matters only when prompts repeat, and none did."
         elif not is_about_speed(flag.words[0]) or canonical(flag.words[0]) == "--rpc":
             verdict, why = "kept", "It is not about speed alone."
+        elif canonical(flag.words[0]) == canonical("-b") and _guards_drafter(typed):
+            verdict, why = "kept", "With a draft model, ik aborts on a prompt longer than the batch."
         elif flag.verdict in ("inert", "default"):
             verdict = flag.verdict
         parts.append(Part(len(parts), flag.words, False, verdict, why))
     return parts
+
+
+def _guards_drafter(typed: Typed) -> bool:
+    settings = typed.config(BASELINE, "").settings
+    is_raised = (settings.batch or 0) > DEFAULT_BATCH
+    return typed.engine.caps.family == "ik" and "draft" in settings.stages and is_raised
 
 
 def goes_with(part: Part, parts: Collection[Part]) -> frozenset[Part]:

@@ -89,7 +89,12 @@ def conclude(
     waiting = [
         config for config in dict.fromkeys(finalists) if config != baseline and not session.is_out(config)
     ]
-    for attempt, finalist in enumerate(waiting[:MOST_FINALISTS]):
+    for attempt, finalist in enumerate(waiting):
+        if (
+            sum(sample.stage == CONTEXT and sample.status != "skipped" for sample in session.samples)
+            >= MOST_FINALISTS
+        ):
+            break
         spare_s = session.left_s - USUAL_ROUNDS * round_cost_s(session, baseline, {finalist: EVERY_WORKLOAD})
         allowed_s = max(spare_s - keep_s, context.reserve_s(session, finalist, context_tokens))
         session.launches_left = after + sum(step.launches for step in STEPS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mtptune.flags.settings import Settings
 from mtptune.sweep.config import Config, describe, differences
-from mtptune.sweep.sample import Sample
+from mtptune.sweep.sample import CONTEXT, Sample
 
 MEMORY_REASONS = ("out_of_memory", "over_cap")
 # A lost request or a full context says nothing about the settings.
@@ -28,20 +28,24 @@ class Lessons:
         elif sample.status == "ok" and config not in self.failed:
             self.worked[config] = None
 
-    def why_hopeless(self, config: Config) -> str | None:
-        if config in self.worked:
+    def why_hopeless(self, config: Config, stage: str) -> str | None:
+        """Having answered short prompts is no defence against what a long one has shown."""
+        if config in self.worked and stage != CONTEXT:
             return None
         for failed, sample in self.failed.items():
-            if not _same_ground(config, failed):
+            if not _same_ground(config, failed) or (config in self.worked and sample.stage != CONTEXT):
                 continue
             if sample.reason in MEMORY_REASONS and _needs_as_much(config.settings, failed.settings, sample):
                 return f"It needs at least as much memory as '{failed.label}', which did not fit."
-            if sample.reason in _FAULTS and (blamed := self._blame(failed)) and _has(config, blamed):
+            if sample.reason in _FAULTS and (blamed := self._blame(failed, sample)) and _has(config, blamed):
                 return f"It shares {describe(blamed)} with '{failed.label}', which failed ({sample.reason})."
         return None
 
-    def _blame(self, failed: Config) -> dict[str, object] | None:
+    def _blame(self, failed: Config, sample: Sample) -> dict[str, object] | None:
         """What sets the failed configuration apart from the most similar one that works."""
+        if sample.stage == CONTEXT:
+            # No other has had a long prompt, and each takes minutes. The drafter is the likeliest cause.
+            return {"spec": failed.settings.spec} if failed.settings.stages else None
         working = [config for config in self.worked if _same_ground(config, failed)]
         gaps = (differences(failed.settings, config.settings) for config in working)
         return min(gaps, key=len, default=None)

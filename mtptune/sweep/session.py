@@ -112,7 +112,9 @@ class Session:
         if self.is_out(trial.config) or self.left_s <= 0:
             return []
         stored = self._stored[trial.key]
-        if not stored and (why := trial.config.obstacle or self._lessons.why_hopeless(trial.config)):
+        if not stored and (
+            why := trial.config.obstacle or self._lessons.why_hopeless(trial.config, trial.stage)
+        ):
             reason = "cannot_run" if trial.config.obstacle else "ruled_out"
             self._store(trial, trial.config.sample(status="skipped", reason=reason, cause=why))
         elif all(sample.status in ("ok", "void") for sample in stored):

@@ -39,7 +39,7 @@ def test_failure_kind_01_long_drafts_on_a_moe_may_be_slower_than_none():
 
 def test_failure_kind_02_a_drafter_with_another_vocabulary():
     assert found(draft=model(vocab=9000), spec="draft")["drafter-mismatch"].severity == "error"
-    assert found(draft=model(), spec="draft") == {}
+    assert found(draft=model(), spec="draft", batch=4096) == {}
 
 
 def test_failure_kind_03_mtp_with_more_than_one_slot():

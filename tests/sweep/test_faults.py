@@ -66,6 +66,21 @@ def test_the_fastest_loses_if_it_cannot_be_trusted(sweep, fake, fault, reason):
     assert outcome.json["context_tested_tokens"] > 900
 
 
+def test_a_drafter_that_fails_on_a_long_prompt_costs_one_such_launch(sweep, fake, tmp_path):
+    server = fake(("-md", "oom_on_long_prompt"), ("-md", {"speed": 3}), ("-ub 128", {"speed": 1.5}))
+    draft = write_model(tmp_path / "d.gguf", layers=1)
+    outcome, samples = sweep(
+        server, "--draft", draft, grid="spec: [none, draft]\nubatch: [128]\ndraft_p_min: [0, 0.5, 0.8]"
+    )
+    assert [row["status"] for row in samples if row["stage"] == "context"] == [
+        "failed",
+        "skipped",
+        "skipped",
+        "ok",
+    ]
+    assert (outcome.json["best"]["settings"]["spec"], outcome.json["best"]["verdict"]) == ("none", "faster")
+
+
 def test_speculation_that_drafts_nothing_is_void(sweep, fake, tmp_path):
     server = fake(("-md", "no_drafts"), ("-md", {"speed": 2}))
     outcome, samples = sweep(

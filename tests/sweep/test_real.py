@@ -2,11 +2,14 @@
 
 import json
 import resource
+from contextlib import nullcontext
 
 import pandas as pd
+import pytest
 
 from mtptune.flags.command import Command
 from mtptune.launch.engine import inspect_engine
+from mtptune.launch.failure import ServerError
 from mtptune.launch.server import Server
 from tests.support.sweeps import QUICK, rows, start, write_grid
 
@@ -50,6 +53,21 @@ def test_a_grid_on_a_real_model_with_the_users_prompts(cli, server_path, small_m
     table = pd.read_csv(tmp_path / "run" / "samples.csv").query("stage != 'context'")
     assert table[table.spec == "draft"].acceptance.min() > 0.6  # it drafts for itself
     assert set(table.workload) == {"'=cmd|x"}
+
+
+def test_iks_drafter_survives_a_long_prompt_only_with_the_proposed_batch(cli, ik_path, small_model, tmp_path):
+    flags = ("flags", small_model, "--draft", small_model, "--engine", ik_path, "--json", "--set", "ctx=4096")
+    assert cli(*flags).json["settings"]["batch"] == 4096
+    for more, survives in (((), True), (("--set", "batch=2048"), False)):
+        proposal = cli(*flags, "--set", "threads=1", *more).json
+        assert ("drafter-batch-too-small" in str(proposal["findings"])) != survives
+        program, *words = proposal["argv"]
+        with (
+            Server(Command(program, tuple(words)), inspect_engine(program).caps, tmp_path / "log") as server,
+            nullcontext() if survives else pytest.raises(ServerError),
+        ):
+            answer = server.client.complete(range(1000, 3100), max_tokens=8, sampling={"ignore_eos": True})
+            assert answer.drafted
 
 
 def test_bench_pairs_commands_back_and_forth(cli, server_path, mtp_model, tmp_path):

@@ -1,0 +1,88 @@
+"""Check a run's gain without mtptune's measuring code: python benchmarks/retime.py DIR [ROUNDS]
+
+It starts the two commands itself, asks through the chat endpoint with prompts that the run never saw, and
+times the stream by its own clock. It suits a run on the built-in workloads whose objective is decode speed.
+"""
+
+import json
+import math
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+from scipy.stats import t as student
+
+from mtptune.sweep.prompts.builtin import builtin_prompt
+
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def decode_tps(port, prompt, tokens):
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
+    body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    url, headers = f"http://127.0.0.1:{port}/v1/chat/completions", {"Content-Type": "application/json"}
+    first = None
+    with OPENER.open(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=600) as reply:
+        for line in reply:
+            event = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+            if any(choice["delta"].get("content") for choice in event.get("choices", ())):
+                first = first or time.perf_counter()
+            if event.get("usage"):
+                count, last = event["usage"]["completion_tokens"], time.perf_counter()
+    return (count - 1) / (last - first)
+
+
+def wait_until_ready(server, port):
+    while server.poll() is None:
+        try:
+            return OPENER.open(f"http://127.0.0.1:{port}/health", timeout=2).close()
+        except OSError:
+            time.sleep(0.2)
+    sys.exit("The server did not start.")
+
+
+def launch(entry, prompts, tokens):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    argv = [*entry["argv"], "--host", "127.0.0.1", "--port", str(port)]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        subprocess.Popen(argv, env=os.environ | entry["env"], cwd=scratch, **quiet) as server,
+    ):
+        try:
+            wait_until_ready(server, port)
+            decode_tps(port, "Count from one to twenty in words.", 16)
+            return [decode_tps(port, prompt, tokens) for prompt in prompts]
+        finally:
+            server.kill()
+
+
+def main(folder, rounds):
+    result = json.loads((folder / "result.json").read_text())
+    tokens = json.loads((folder / "run.json").read_text())["request"]["tokens"]
+    seen = {json.loads(line)["prompt"] for line in (folder / "samples.jsonl").read_text().splitlines()}
+    names = list(result["by_workload"])
+    unseen = [n for n in range(200) if not any(f"{name}-{n}" in seen for name in names)]
+    logs = []
+    for index in range(rounds):
+        prompts = [builtin_prompt(name, unseen[index]) for name in names]
+        order = ("baseline", "best")[:: -1 if index % 2 else 1]
+        speeds = {side: launch(result[side], prompts, tokens) for side in order}
+        pairs = zip(speeds["best"], speeds["baseline"], strict=True)
+        logs.append(statistics.fmean(math.log(best / base) for best, base in pairs))
+    mean = statistics.fmean(logs)
+    half = student.ppf(0.975, rounds - 1) * statistics.stdev(logs) / math.sqrt(rounds)
+    print("reported {gain:.2f} ({gain_low:.2f} to {gain_high:.2f})".format(**result["best"]))
+    print(f"retimed  {math.exp(mean):.2f} ({math.exp(mean - half):.2f} to {math.exp(mean + half):.2f})")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 6)
