@@ -7,10 +7,11 @@ from operator import attrgetter
 from statistics import median
 
 from mtptune.core.findings import Finding, Severity
+from mtptune.sweep.race import NOISY_JITTER
 from mtptune.sweep.result import Result
 from mtptune.sweep.sample import Sample, grouped, known
 from mtptune.sweep.speculation import MODEL_DRAFTERS
-from mtptune.sweep.stats import level
+from mtptune.sweep.stats import jitter, level
 
 BUSY_CORE_PERCENT = 30  # of one core; every decode step waits for its slowest thread
 BUSY_MACHINE_SHARE = 0.05
@@ -32,6 +33,7 @@ def doubts(samples: list[Sample], machine_threads: int | None) -> list[Finding]:
     checks = (
         _other_load(timed, machine_threads),
         _drift(timed),
+        _noise(timed),
         _voids(samples),
         _unmet(timed),
         _dead(timed),
@@ -68,6 +70,15 @@ def _drift(timed: list[Sample]) -> Iterator[Finding]:
             "the run than early. Gains come from neighbouring launches; the speeds are less sure."
         )
         yield Finding("drift", "warning", message, "Check cooling and power limits, or rest with --pause.")
+
+
+def _noise(timed: list[Sample]) -> Iterator[Finding]:
+    """Neighbours on a shared host take memory bandwidth without showing as CPU load."""
+    if (spread := jitter(timed)) > NOISY_JITTER:
+        message = f"Repeats of one configuration differ by about {spread:.0%}, which hides small gains."
+        yield Finding(
+            "noisy-machine", "warning", message, "Longer answers (--tokens) average more of it out."
+        )
 
 
 def _voids(samples: list[Sample]) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from mtptune.sweep import context
 from mtptune.sweep.config import Config
 from mtptune.sweep.confirm import EVERY_WORKLOAD, Confirmation, Rivals, confirm, round_cost_s
 from mtptune.sweep.plan import Step
-from mtptune.sweep.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings
+from mtptune.sweep.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, expected_noise
 from mtptune.sweep.sample import CONFIRM, CONTEXT
 from mtptune.sweep.session import Session
 from mtptune.sweep.stats import level
@@ -134,7 +134,10 @@ def _rounds(session: Session, finalist: Config, baseline: Config) -> int:
         return USUAL_ROUNDS
     noise = SPECULATION_NOISE if finalist.settings.stages or baseline.settings.stages else SETTINGS_NOISE
     expected = max(mine.mean - theirs.mean - SELECTION_BIAS, 0.01)
-    return min(MOST_ROUNDS, max(USUAL_ROUNDS, math.ceil((POWER * noise / expected) ** 2) + 2))
+    return min(
+        MOST_ROUNDS,
+        max(USUAL_ROUNDS, math.ceil((POWER * expected_noise(session, noise) / expected) ** 2) + 2),
+    )
 
 
 def test_recommended(outcome: Confirmation, context_tokens: int, keep_s: float = 0) -> None:

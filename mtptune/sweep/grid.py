@@ -58,7 +58,7 @@ class Grid:
         end_s = (finale.search_end_s(session, baseline, tokens) + session.limits.budget_s) / 2 - keep_s
         drafts = any(config.settings.stages for config in self.configs)
         noise = SPECULATION_NOISE if drafts else SETTINGS_NOISE
-        standings = race(session, STAGE, baseline, [self.configs], until_s=end_s, noise=noise, rounds=3)
+        standings = race(session, STAGE, baseline, [self.configs], until_s=end_s, noise=noise)
         if missed := [config for config in self.configs if not session.of(config)]:
             message = f"The budget ended before {len(missed)} of the {len(self.configs)} configurations."
             session.findings.append(Finding("budget-cut-search", "warning", message, "Raise --budget."))

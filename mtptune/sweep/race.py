@@ -3,19 +3,22 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
 from mtptune.sweep.config import Config
 from mtptune.sweep.session import Session
-from mtptune.sweep.stats import Estimate, pool, ratio
+from mtptune.sweep.stats import Estimate, jitter, pool, ratio
 
 # The spread of a paired log ratio that is assumed until the race has measured its own. Speculation's
 # is larger because its gain changes from prompt to prompt.
 SETTINGS_NOISE = 0.04
 SPECULATION_NOISE = 0.09
 PRIOR_FREEDOM = 2
+NOISY_JITTER = 2 * SETTINGS_NOISE
 
 MOST_ROUNDS = 3
+NOISY_ROUNDS = 6
 MOST_SURVIVORS = 6
 DOUBT = 1.4  # standard errors by which a rival may be unlucky and still get another launch
 INDIFFERENCE = 0.015  # a lead this small is not worth a launch to settle
@@ -72,6 +75,11 @@ class Standings:
         return close
 
 
+def expected_noise(session: Session, usual: float) -> float:
+    """The usual spread of a paired log ratio, widened if this machine has shown itself to be noisier."""
+    return math.sqrt(usual**2 + max(0, jitter(session.samples) ** 2 - SETTINGS_NOISE**2))
+
+
 def race(
     session: Session,
     stage: str,
@@ -80,7 +88,7 @@ def race(
     *,
     until_s: float,
     noise: float = SETTINGS_NOISE,
-    rounds: int = MOST_ROUNDS,
+    rounds: int | None = None,
 ) -> Standings:
     """Each group is a choice of its own between its members and the reference.
 
@@ -89,21 +97,24 @@ def race(
     field = [config for config in dict.fromkeys(c for group in groups for c in group) if config != reference]
     standings = Standings(session, stage, reference, field, noise)
     after = session.launches_left
-    for index in range(rounds):
+    most = rounds or MOST_ROUNDS
+    for index in count():
         order = [reference, *field]
         if index:
             random.Random(f"{stage}/{index}").shuffle(order)
         # A later round is run whole or not at all; the first needs room for one rival.
         needed_s = sum(map(session.cost_s, order if index else order[:2]))
         begun = not index and session.of(reference, stage)
-        if not field or (session.spent_s + needed_s > until_s and not begun):
+        if not field or index >= most or (session.spent_s + needed_s > until_s and not begun):
             break
-        session.launches_left = after + len(order) + len(order) // 2 * (index + 1 < rounds)
+        session.launches_left = after + len(order) + len(order) // 2 * (index + 1 < most)
         for position, config in enumerate(order):
             if index or position < 2 or session.spent_s + session.cost_s(config) <= until_s:
                 session.measure(stage, index, config)
         for config in field:
             session.check_text(config, reference)
+        standings = replace(standings, assumed_noise=expected_noise(session, noise))
+        most = rounds or (NOISY_ROUNDS if jitter(session.samples) > NOISY_JITTER else MOST_ROUNDS)
         field = _next_field(standings, groups, field)
     session.launches_left = after
     return standings

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
 
-from mtptune.sweep.sample import Sample
+from mtptune.sweep.sample import Sample, grouped, known
 
 Measure = Callable[[Sample], float | None]
 Cells = Mapping[tuple[str, str], Sequence[float]]  # logarithms by launch and workload
@@ -70,6 +70,14 @@ def pool(estimates: Iterable[Estimate]) -> tuple[float, int]:
     listed = list(estimates)
     freedom = sum(len(estimate.logs) - 1 for estimate in listed)
     return sum(estimate.squares for estimate in listed) / max(freedom, 1), freedom
+
+
+def jitter(samples: Iterable[Sample]) -> float:
+    """The machine's own noise: the spread of log speed over repeats that drafted nothing. 0 if unseen."""
+    plain = (sample for sample in samples if sample.timed and not sample.drafted)
+    repeats = grouped(plain, lambda sample: (sample.config, sample.workload)).values()
+    logs = (tuple(map(math.log, known(own, "decode_tps"))) for own in repeats)
+    return math.sqrt(pool(Estimate(own) for own in logs if own)[0])
 
 
 def level(samples: Iterable[Sample], measure: Measure) -> Estimate | None:

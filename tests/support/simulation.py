@@ -125,6 +125,7 @@ class SimulatedRunner:
 
     world: World
     seed: int
+    loudness: float = 1  # scales all the noise
     drift: float = 0
     trials: list = field(default_factory=list)
 
@@ -134,7 +135,8 @@ class SimulatedRunner:
         self.drift = 0.9 * self.drift + rng.gauss(0, 0.01)
         launch_luck = self.drift + rng.gauss(0, 0.02) - (rng.random() < 0.05) * rng.uniform(0.03, 0.12)
         for number, ask in enumerate(trial.asks):
-            sample = self.answer(ask, math.exp(launch_luck + rng.gauss(0, 0.03)), LOAD_S * (number == 0))
+            noise = math.exp(self.loudness * (launch_luck + rng.gauss(0, 0.03)))
+            sample = self.answer(ask, noise, LOAD_S * (number == 0))
             if not record(sample):
                 return
 
@@ -178,9 +180,9 @@ class Score:
     launches: int
 
 
-def score(strategy, world, seed):
+def score(strategy, world, seed, loudness=1):
     world = replace(world, repacks_unasked=strategy.space.engines[0].caps.family == "mainline")
-    runner = SimulatedRunner(world, seed)
+    runner = SimulatedRunner(world, seed, loudness)
     result = strategy.run(session_for(runner))
 
     def true_tps(entry):

@@ -31,6 +31,15 @@ def test_intervals_hold_the_truth_and_the_pick_is_near_the_best(space):
     assert fmean(one.share_of_best for one in scores) >= 0.97
 
 
+def test_a_noisy_machine_gets_more_launches_and_intervals_that_still_hold(space):
+    worlds = [World.random(random.Random(seed)) for seed in range(30)]
+    quiet, noisy = (
+        [score(Search(space), w, n, loudness) for n, w in enumerate(worlds)] for loudness in (1, 4)
+    )
+    assert fmean(one.launches for one in noisy) > 1.2 * fmean(one.launches for one in quiet)
+    assert fmean(one.covered for one in noisy) >= 0.85
+
+
 @pytest.mark.parametrize("budget_s", [400, 1200, 2500, 4000])
 def test_the_budget_is_kept(space, budget_s):
     session = session_for(SimulatedRunner(DRAFTS_WELL, 1), budget_s)

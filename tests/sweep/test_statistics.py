@@ -99,4 +99,5 @@ def test_failure_kind_25_other_load_and_drift_are_reported():
 
     assert ids([sample("a", n, 10 + n % 2 / 10, other_cpu_percent=3) for n in range(6)]) == []
     assert ids([sample("a", n, 10, other_cpu_percent=95) for n in range(6)]) == ["other-load"]
-    assert ids([sample("a", n, 10 - n / 2) for n in range(6)]) == ["drift"]
+    assert ids([sample("a", n, 10 - n / 3) for n in range(6)]) == ["drift"]
+    assert ids([sample("a", n, 10 + n % 2 * 3) for n in range(6)]) == ["noisy-machine"]
