@@ -1,5 +1,6 @@
 """The command line. Modules here import the library inside their commands, so that --help stays quick."""
 
+import io
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -48,6 +49,10 @@ def _options(
 
 
 def main(args: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        # A name with an accent must not stop a command in a terminal that cannot show it.
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() not in ("utf-8", "utf8"):
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(args, prog_name="mtptune")
     except MtptuneError as error:

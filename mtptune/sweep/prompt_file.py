@@ -16,7 +16,7 @@ MOST_WORKLOADS = 12  # every launch answers each of them
 
 _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 _SEPARATOR = re.compile(r"^[ \t]*---[ \t]*$", re.MULTILINE)
-_GAP = re.compile(r"(?:[\s,\ufeff]|#[^\n]*|//[^\n]*)*")
+_GAP = re.compile(r"(?:[\s,\ufeff]|(?:#|//|```)[^\n]*)*")  # also comments and code fences
 _SHAPE = 'Write each line as {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 
 
@@ -32,7 +32,7 @@ def read_prompts(path: Path) -> list[Prompt]:
             prompt = _prompt(f"prompt-{len(prompts) + 1}", item)
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error.cause}", error.fix) from error
-        prompts.setdefault(json.dumps(prompt.messages), prompt)
+        prompts.setdefault(json.dumps(prompt.messages, sort_keys=True), prompt)
     if not prompts:
         raise InputError(f"{path} holds no prompts.", "Write one prompt on each line.")
     if len({prompt.workload for prompt in prompts.values()}) > MOST_WORKLOADS:

@@ -45,6 +45,7 @@ def test_jsonl_prompts_survive_any_way_of_saving(tmp_path_factory, prompts, how,
         ("p.txt", "one\nmore\n---\ntwo\n", ["one\nmore", "two"]),
         ("p.txt", "[draft] one\n{name} two", ["[draft] one", "{name} two"]),
         ("p.txt", '{"prompt": "one"}\n', ["one"]),
+        ("p.jsonl", '```json\n{"prompt": "one"}\n```\n', ["one"]),
         ("p.json", '[\n {"Prompt": "one"},\n "two"\n]', ["one", "two"]),
         ("p.jsonl", '[{"role": "user", "content": "one"}, {"role": "assistant", "content": "x"}]', ["one"]),
         (
