@@ -13,7 +13,7 @@ Measure = Callable[[Sample], float | None]
 Cells = Mapping[tuple[str, str], Sequence[float]]  # logarithms by launch and workload
 
 TAIL = 0.025  # each side of a 95% interval
-SMALLEST_GAIN = 1.01  # a difference below this is not reported, however precisely it is known
+CLEAR_OF_ONE = 1.005  # an interval must lie beyond this, so that it does not even round to 1.00
 WIDEST_LOG = 200  # beyond this an interval says nothing, and exp() would overflow
 
 
@@ -58,9 +58,9 @@ class Estimate:
         bounds = self.interval(tail)
         if bounds is None:
             return "unconfirmed"
-        if bounds[0] > 1 and self.value >= SMALLEST_GAIN:
+        if bounds[0] > CLEAR_OF_ONE:
             return "faster"
-        if bounds[1] < 1 and self.value <= 1 / SMALLEST_GAIN:
+        if bounds[1] < 1 / CLEAR_OF_ONE:
             return "slower"
         return "no_difference"
 

@@ -130,7 +130,7 @@ class SimulatedRunner:
     trials: list = field(default_factory=list)
 
     def run(self, trial, launch, waits, record):
-        rng = random.Random(f"{self.seed} {trial.key}")
+        rng = random.Random(f"{self.seed} {len(self.trials)}")  # not the key, which hashes a temporary path
         self.trials.append(trial)
         self.drift = 0.9 * self.drift + rng.gauss(0, 0.01)
         launch_luck = self.drift + rng.gauss(0, 0.02) - (rng.random() < 0.05) * rng.uniform(0.03, 0.12)
