@@ -41,6 +41,7 @@ class Server:
     pid: int  # of the server itself, not of a wrapper script
     load_s: float
     _child: Child
+    _started = False
 
     def __init__(
         self,
@@ -77,7 +78,8 @@ class Server:
 
     def stop(self) -> None:
         """End the server, which also ends any request in flight. Safe from any thread, and more than once."""
-        self._child.stop()
+        if self._started:
+            self._child.stop()
 
     def wait(self) -> int:
         """Block until the server ends. The exit code is negative for a signal."""
@@ -162,6 +164,7 @@ class Server:
                 self._child = Child(command.argv, env, log)
             except (OSError, ValueError) as error:
                 raise ServerError(cannot_start(command.argv[0], error)) from error
+        self._started = True
         try:
             if not self._for_use:
                 self._child.forbid_core_dump()

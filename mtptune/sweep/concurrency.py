@@ -44,10 +44,14 @@ def _crowd(session: Session, space: Space, drafter: Config, requests: int) -> Cr
         if len(prompts) < requests:
             lack = f"There are fewer than {requests} distinct prompts to send at once."
             return Crowd(requests=requests, verdict="failed", cause=lack)
-        for config in pair[:: -1 if index % 2 else 1]:
+        heat = [
+            Trial(stage, index, config, tuple(Ask(config, prompt) for prompt in prompts), requests)
+            for config in pair[:: -1 if index % 2 else 1]
+        ]
+        session.expect([heat], until_s=session.limits.budget_s)
+        for trial in heat:
             if not any(map(session.is_out, pair)):
-                asks = tuple(Ask(config, prompt) for prompt in prompts)
-                session.run(Trial(stage, index, config, asks, requests))
+                session.run(trial)
     drafted, plain = (session.of(config, stage) for config in pair)
     speed = attrgetter("decode_tps")
     gain = ratio(drafted, plain, speed)

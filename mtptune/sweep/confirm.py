@@ -92,19 +92,25 @@ def confirm(
     keep_s: float = 0,
 ) -> Confirmation:
     """`keep_s` is the part of the budget to leave for what follows."""
-    order = [baseline, *rivals]
+
+    def order(index: int) -> list[tuple[Config, Sequence[str]]]:
+        """Back and forth, so that a steady drift favours nobody."""
+        return [(baseline, EVERY_WORKLOAD), *rivals.items()][:: -1 if index % 2 else 1]
+
+    heats = ([session.trial(stage, index, *entrant) for entrant in order(index)] for index in range(rounds))
+    session.expect(heats, until_s=session.limits.budget_s - keep_s)
     after = session.launches_left
     for index in range(rounds):
         fit = {config: only for config, only in rivals.items() if not session.is_out(config)}
         spare_s = session.left_s - keep_s * (index >= FEWEST_ROUNDS)
         if session.is_out(baseline) or (rivals and not fit):
             break
-        if spare_s < round_cost_s(session, baseline, fit) and index >= FEWEST_ROUNDS:
+        is_short = spare_s < round_cost_s(session, baseline, fit) and index >= FEWEST_ROUNDS
+        if is_short and not session.is_paid_for(stage, index, baseline):
             break
         session.launches_left = after + (rounds - index) * (len(fit) + 1)
-        # Back and forth, so that a steady drift favours nobody.
-        for config in order[:: -1 if index % 2 else 1]:
-            session.measure(stage, index, config, rivals.get(config, EVERY_WORKLOAD))
+        for config, only in order(index):
+            session.measure(stage, index, config, only)
         for config in fit:
             if config.under_test:
                 session.check_text(config, baseline)

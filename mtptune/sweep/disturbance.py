@@ -55,7 +55,7 @@ def _other_load(timed: list[Sample], machine_threads: int | None) -> Iterator[Fi
 
 def _drift(timed: list[Sample]) -> Iterator[Finding]:
     """Without speculation, speed hardly depends on the prompt, so any trend is the machine's."""
-    plain = grouped((sample for sample in timed if not sample.drafted), attrgetter("config")).values()
+    plain = grouped((s for s in timed if not s.drafted), attrgetter("config", "host")).values()
     steady = [own for own in plain if own[0].settings.get("spec", "none") == "none"]
     most_seen: list[Sample] = max(steady, key=len, default=[])
     speeds = level(most_seen, attrgetter("decode_tps"))

@@ -12,16 +12,17 @@ from mtptune.sweep.plan import Step
 from mtptune.sweep.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, expected_noise
 from mtptune.sweep.sample import CONFIRM, CONTEXT
 from mtptune.sweep.session import Session
-from mtptune.sweep.stats import level
+from mtptune.sweep.stats import level, t_value
 
-USUAL_ROUNDS = 5
+FEWEST_ROUNDS = 3
+USUAL_ROUNDS = 4
 MOST_ROUNDS = 8
 CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation
-POWER = 2.8  # standard errors that a gain must span to be seen four times in five
+POWER = 1.28  # standard errors beyond the interval's edge, so that a gain is seen nine times in ten
 SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is
 MOST_FINALISTS = 4
 MOST_SPECIALISTS = 2
-SPECIALIST_LEAD = 0.10
+SPECIALIST_LEAD = 0.25  # on one workload; confirmation could not prove less
 
 STEPS = (
     Step(CONTEXT, "the winner on a prompt that nearly fills its context", 1),
@@ -104,9 +105,7 @@ def conclude(
             continue
         rivals = _affordable(session, baseline, finalist, for_workloads, keep_s)
         stage = f"{CONFIRM}-{attempt + 1}" if outcome.rivals else CONFIRM
-        outcome = confirm(
-            session, baseline, rivals, _rounds(session, finalist, baseline), stage=stage, keep_s=keep_s
-        )
+        outcome = _confirm_enough(session, stage, baseline, finalist, rivals, keep_s)
         if not session.is_out(finalist):
             break
     test_recommended(outcome, context_tokens, keep_s)
@@ -125,19 +124,30 @@ def _affordable(
     return rivals
 
 
-def _rounds(session: Session, finalist: Config, baseline: Config) -> int:
-    """More rounds for a smaller expected gain, unless none is expected at all."""
+def _confirm_enough(
+    session: Session, stage: str, baseline: Config, finalist: Config, rivals: Rivals, keep_s: float
+) -> Confirmation:
+    """The rounds follow from the search's gain and the machine's noise, never from how the gain turns out."""
     mine, theirs = (
         level((s for s in session.of(c) if s.timed), session.metric) for c in (finalist, baseline)
     )
-    if not mine or not theirs or mine.mean - theirs.mean < SELECTION_BIAS / 2:
-        return USUAL_ROUNDS
+    lead = mine.mean - theirs.mean if mine and theirs else 0
     noise = SPECULATION_NOISE if finalist.settings.stages or baseline.settings.stages else SETTINGS_NOISE
-    expected = max(mine.mean - theirs.mean - SELECTION_BIAS, 0.01)
-    return min(
-        MOST_ROUNDS,
-        max(USUAL_ROUNDS, math.ceil((POWER * expected_noise(session, noise) / expected) ** 2) + 2),
-    )
+    rounds = _rounds(lead, expected_noise(session, noise))
+    outcome = confirm(session, baseline, rivals, rounds, stage=stage, keep_s=keep_s)
+    # A short search sees little of the noise, and the baseline's repeats have now shown more.
+    if (needed := _rounds(lead, expected_noise(session, noise))) > rounds:
+        outcome = confirm(session, baseline, rivals, needed, stage=stage, keep_s=keep_s)
+    return outcome
+
+
+def _rounds(lead: float, spread: float) -> int:
+    """More rounds for a smaller lead, in logarithms, unless there is none at all."""
+    if lead < SELECTION_BIAS / 2:
+        return USUAL_ROUNDS
+    expected = lead - SELECTION_BIAS
+    counts = range(FEWEST_ROUNDS, MOST_ROUNDS)
+    return next((n for n in counts if (t_value(n - 1) + POWER) * spread / math.sqrt(n) <= expected), MOST_ROUNDS)
 
 
 def test_recommended(outcome: Confirmation, context_tokens: int, keep_s: float = 0) -> None:

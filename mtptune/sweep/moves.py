@@ -1,6 +1,8 @@
 """The changes worth trying from a configuration, grouped by the choice that they are about."""
 
+import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from mtptune.flags.resources import no_gpu_reason
@@ -14,14 +16,18 @@ Changes = Iterator[dict[str, Any]]
 DEFAULT_UBATCH = 512
 DEFAULT_BATCH = 2048
 LONGEST_NGRAM_DRAFT = 64
+LONGER_DRAFT_SHARE = 0.5  # of drafted tokens; with fewer accepted, drafts are more likely too long
+STARVED_SHARE = 0.8  # of the present bandwidth; threads that the probe saw read less cannot decode faster
 # These have an order, so after a step that helped, the next step is worth a try.
 STEPWISE = ("threads", "batch_threads", "draft_len", "ubatch", "gpu_layers", "cpu_moe")
 
 
-def moves(space: Space, config: Config, objective: Objective) -> dict[str, list[Config]]:
+def moves(
+    space: Space, config: Config, objective: Objective, accepted_share: float | None = None
+) -> dict[str, list[Config]]:
     """By choice, the likeliest to matter first. Nothing fixed, inert, inexpressible or too large."""
     found = {"engine": _other_engines(space, config)}
-    for name, changes in _CHOICES.items():
+    for name, changes in ({"draft_len": partial(_draft_len, accepted_share=accepted_share)} | _CHOICES).items():
         if space.is_free(name) and _bears_on(name, objective) and not space.is_inert(name, config):
             found[name] = [space.vary(config, **change) for change in changes(space, config)]
     worthwhile = {
@@ -61,7 +67,7 @@ def _thread_counts(space: Space, now: int) -> list[int]:
     """Round counts, since work that does not divide evenly among the threads can halve the speed."""
     cpu = space.profile.cpu
     step = 4 if now >= 16 else 2 if now >= 6 else 1
-    fewer = [now * 3 // 4 // step * step, now // 2 // step * step]
+    fewer = [now * 3 // 4 // step * step]
     more = [count for count in (cpu.usable_cores, cpu.usable_threads) if count and count > now][:1]
     return [count for count in dict.fromkeys(fewer + more) if count >= 1]
 
@@ -69,7 +75,11 @@ def _thread_counts(space: Space, now: int) -> list[int]:
 def _threads(space: Space, config: Config) -> Changes:
     settings = config.settings
     now = settings.threads or space.profile.cpu.usable_cores or 1
+    read_gbs = {rate.threads: rate.read_gbs for rate in space.profile.memory.read_by_threads}
     for count in _thread_counts(space, now):
+        is_starved = count < now and read_gbs.get(count, math.inf) < STARVED_SHARE * read_gbs.get(now, 0)
+        if is_starved and not _has_gpu(space, config):
+            continue
         # Drafts are verified on the batch threads; without drafts, prompts keep the threads they had.
         yield {"threads": count, "batch_threads": count if settings.stages else settings.batch_threads or now}
 
@@ -79,7 +89,7 @@ def _batch_threads(space: Space, config: Config) -> Changes:
     return ({"batch_threads": count} for count in _thread_counts(space, now))
 
 
-def _draft_len(space: Space, config: Config) -> Changes:
+def _draft_len(space: Space, config: Config, accepted_share: float | None) -> Changes:
     settings = config.settings
     if not settings.stages:
         return
@@ -89,7 +99,9 @@ def _draft_len(space: Space, config: Config) -> Changes:
         lengths = (now + step, now - step)
     else:
         lengths, longest = (now * 2, now // 2), LONGEST_NGRAM_DRAFT
-    yield from ({"draft_len": length} for length in lengths if 1 <= length <= longest)
+    length = lengths[0] if accepted_share is None or accepted_share >= LONGER_DRAFT_SHARE else lengths[1]
+    if 1 <= length <= longest:
+        yield {"draft_len": length}
 
 
 def _ubatch(space: Space, config: Config) -> Changes:
@@ -146,7 +158,6 @@ _CHOICES: dict[str, Callable[[Space, Config], Changes]] = {
     "gpu_layers": _gpu_layers,
     "cpu_moe": _cpu_moe,
     "numa": _numa,
-    "draft_len": _draft_len,
     "repack": _switch("repack", lambda config: engine_of(config).caps.family == "mainline"),
     "flash_attn": _switch("flash_attn", lambda config: True),
     "threads": _threads,

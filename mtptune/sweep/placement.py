@@ -17,6 +17,7 @@ from mtptune.sweep.space import Space
 from mtptune.sweep.speculation import MODEL_DRAFTERS
 
 WORKLOADS = ("code", "summary")  # a short prompt and a long one
+ROUNDS = 5
 PLACES = ("gpu", "cpu", "hybrid")
 
 
@@ -47,14 +48,14 @@ class DrafterPlacement:
 
     def plan(self) -> list[Step]:
         runnable = [config.label for config in self.configs.values() if not config.obstacle]
-        return [Step(CONFIRM, ", ".join(runnable), finale.USUAL_ROUNDS * len(runnable)), finale.STEPS[0]]
+        return [Step(CONFIRM, ", ".join(runnable), ROUNDS * len(runnable)), finale.STEPS[0]]
 
     def run(self, session: Session) -> Result:
         baseline = finale.working_baseline(session, CONFIRM, [self.configs["off"]])
         tokens = self.space.context_tokens
         rivals = {self.configs[place]: EVERY_WORKLOAD for place in PLACES}
         keep_s = context.reserve_s(session, baseline, tokens)
-        outcome = confirm(session, baseline, rivals, finale.USUAL_ROUNDS, keep_s=keep_s)
+        outcome = confirm(session, baseline, rivals, ROUNDS, keep_s=keep_s)
         finale.test_recommended(outcome, tokens)
         rows = [
             self._row(outcome, place, workload)

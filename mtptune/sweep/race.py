@@ -21,6 +21,10 @@ MOST_ROUNDS = 3
 NOISY_ROUNDS = 6
 MOST_SURVIVORS = 6
 DOUBT = 1.4  # standard errors by which a rival may be unlucky and still get another launch
+HOPE = 0.6  # by which a change must lead to be worth a second launch
+CERTAINTY = 4.0  # and to need none
+PLAY_OFF_RIVALS = 2
+PLAY_OFF_DOUBT = 1.0
 INDIFFERENCE = 0.015  # a lead this small is not worth a launch to settle
 
 
@@ -57,9 +61,18 @@ class Standings:
     def leader(self, group: Sequence[Config]) -> Config:
         return next(iter(self.ranking(group)), self.reference)
 
+    def seems_to_help(self, config: Config) -> bool:
+        return self._leads_by(config, HOPE)
+
     def clearly_helps(self, config: Config) -> bool:
+        return self._leads_by(config, DOUBT)
+
+    def is_sure(self, config: Config) -> bool:
+        return self._leads_by(config, CERTAINTY)
+
+    def _leads_by(self, config: Config, errors: float) -> bool:
         gain = self.gain(config)
-        return gain is not None and gain.mean > DOUBT * self.noise() / math.sqrt(len(gain.logs))
+        return gain is not None and gain.mean > errors * self.noise() / math.sqrt(len(gain.logs))
 
     def in_contention(self, group: Sequence[Config]) -> list[Config]:
         """The rivals that another round could tell apart; none once the group is settled."""
@@ -103,14 +116,13 @@ def race(
         if index:
             random.Random(f"{stage}/{index}").shuffle(order)
         # A later round is run whole or not at all; the first needs room for one rival.
-        needed_s = sum(map(session.cost_s, order if index else order[:2]))
-        begun = not index and session.of(reference, stage)
-        if not field or index >= most or (session.spent_s + needed_s > until_s and not begun):
+        needed = [c for c in (order if index else order[:2]) if index or not session.of(c, stage)]
+        begun = not index and any(sample.trial.startswith(f"{stage}/") for sample in session.of(reference))
+        is_late = needed and session.spent_s + sum(map(session.cost_s, needed)) > until_s
+        if not field or index >= most or (is_late and not begun):
             break
         session.launches_left = after + len(order) + len(order) // 2 * (index + 1 < most)
-        for position, config in enumerate(order):
-            if index or position < 2 or session.spent_s + session.cost_s(config) <= until_s:
-                session.measure(stage, index, config)
+        _run_round(standings, index, order, until_s)
         for config in field:
             session.check_text(config, reference)
         standings = replace(standings, assumed_noise=expected_noise(session, noise))
@@ -118,6 +130,43 @@ def race(
         field = _next_field(standings, groups, field)
     session.launches_left = after
     return standings
+
+
+def screen(
+    session: Session,
+    stage: str,
+    reference: Config,
+    rivals: Sequence[Config],
+    *,
+    until_s: float,
+    noise: float = SETTINGS_NOISE,
+) -> Standings:
+    """One launch each, on the prompts of every other screen. Whoever has answered those needs none."""
+    session.screen(stage)
+    return race(session, stage, reference, [rivals], until_s=until_s, noise=noise, rounds=1)
+
+
+def play_off(standings: Standings, *, until_s: float) -> Config:
+    """The best of a screen, after more launches for it and for those that luck alone may have put behind."""
+    session, stage = standings.session, f"{standings.stage}-close"
+    top, *others = standings.ranking(standings.rivals) or [standings.reference]
+    means = {standings.reference: 0.0} | {config: gain.mean for config, gain in standings.gains().items()}
+    close = [c for c in others if means[top] - means[c] < PLAY_OFF_DOUBT * standings.noise()][:PLAY_OFF_RIVALS]
+    session.screen(stage)
+    rounds = 3 if jitter(session.samples) > NOISY_JITTER else 2
+    final = race(session, stage, top, [close], until_s=until_s, noise=standings.assumed_noise, rounds=rounds)
+    return final.leader(close)
+
+
+def _run_round(standings: Standings, index: int, order: Sequence[Config], until_s: float) -> None:
+    session, stage = standings.session, standings.stage
+    anchor = session.trial(stage, index, standings.reference)
+    heats = ([anchor, session.trial(stage, index, config)] for config in order if config != anchor.config)
+    session.expect(heats, until_s=math.inf if index else until_s)
+    for position, config in enumerate(order):
+        fits = session.spent_s + session.cost_s(config) <= until_s
+        if index or position < 2 or fits or session.is_paid_for(stage, index, config):
+            session.measure(stage, index, config)
 
 
 def _next_field(

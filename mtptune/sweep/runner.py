@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from mtptune.launch.client import Client
 from mtptune.launch.completion import Completion
@@ -48,6 +48,7 @@ class Waits:
         return max(self.answer_s, SLOWNESS * tokens / self.prefill_tps if self.prefill_tps else 0)
 
 
+@runtime_checkable
 class Runner(Protocol):
     def run(self, trial: Trial, launch: int, waits: Waits, record: Record) -> None: ...
 
@@ -60,6 +61,15 @@ class ServerRunner:
     remote: Client | None = None
     # Engines apply chat templates differently, so the first to see a prompt tokenizes it for all.
     tokenized: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+    _server: Server | None = None
+
+    def log_path(self, launch: int) -> Path:
+        return self.logs / f"{launch:03}.log"
+
+    def abort(self) -> None:
+        """End the server from another thread. One that is just starting is missed, so call it again."""
+        if self._server:
+            self._server.stop()
 
     def run(self, trial: Trial, launch: int, waits: Waits, record: Record) -> None:
         config, server, visit = trial.config, None, None
@@ -67,9 +77,9 @@ class ServerRunner:
         with ThreadPoolExecutor(trial.concurrency) as pool, ExitStack() as stack:
             try:
                 if config.command and config.engine:
-                    log = self.logs / f"{launch:03}.log"
-                    starting = Server(config.command, config.engine.caps, log, load_timeout_s=waits.load_s)
-                    server = stack.enter_context(starting)
+                    log, caps = self.log_path(launch), config.engine.caps
+                    self._server = Server(config.command, caps, log, load_timeout_s=waits.load_s)
+                    server = stack.enter_context(self._server)
                 client = server.client if server else self.remote
                 assert client is not None
                 sampler = stack.enter_context(Sampler(server.pid)) if server else None

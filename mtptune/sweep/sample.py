@@ -21,6 +21,7 @@ class Sample(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     launch: int | None = None
+    host: str | None = None  # the worker's, in a sweep on several machines
     config: str
     engine: str
     workload: str | None = None

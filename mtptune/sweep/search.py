@@ -11,14 +11,17 @@ from mtptune.sweep.config import Config, describe, differences
 from mtptune.sweep.moves import STEPWISE, lighter, moves
 from mtptune.sweep.objective import Objective
 from mtptune.sweep.plan import Step
-from mtptune.sweep.race import SPECULATION_NOISE, Standings, race
+from mtptune.sweep.race import SPECULATION_NOISE, Standings, play_off, race, screen
 from mtptune.sweep.result import Change, Result, gain_fields
+from mtptune.sweep.sample import acceptance
 from mtptune.sweep.session import Session
 from mtptune.sweep.space import Space, engine_of, without_idle_drafting
 from mtptune.sweep.speculation import SPEC_SETTINGS
 from mtptune.sweep.stats import Estimate, pool
 
 START = "start"
+SPECULATION = "speculation"
+SETTINGS = "settings"
 MOST_PASSES = 3
 LADDER_SHARE = 0.3  # of the time left for searching
 SPECULATION_SHARE = 0.65
@@ -39,11 +42,10 @@ class Search:
         kinds = self._kinds(starts[0])
         likely = self.space.with_speculation(starts[0], kinds[0]) if kinds else starts[0]
         choices = moves(self.space, likely, self.objective)
-        tried = sum(map(len, choices.values()))
         steps = [
             Step(START, ", ".join(c.label for c in [self.space.baseline, *starts]), 1 + len(starts)),
-            Step("speculation", ", ".join(kinds), 4 * len(kinds) + 2 * bool(kinds)),
-            Step("settings", ", ".join(choices), 2 * tried + 2 * bool(tried)),
+            Step(SPECULATION, ", ".join(kinds), drafting.expected_launches(self.space, starts[0]) + 1 if kinds else 0),
+            Step(SETTINGS, ", ".join(choices), len(choices) + 2 * bool(choices)),
             *finale.STEPS,
             *concurrency.plan(self.crowds),
         ]
@@ -57,16 +59,17 @@ class Search:
             session.launches_left = sum(ahead.values())
 
         enter(START)
+        session.screen(START)
         starts = self._starts()
         baseline = finale.working_baseline(session, START, [self.space.baseline, *starts])
         tokens = self.space.context_tokens
         keep_s = concurrency.reserve_s(session, self.crowds)
         end_s = finale.search_end_s(session, baseline, tokens) - keep_s
         plain = self._choose_start(session, baseline, starts, end_s)
-        enter("speculation")
+        enter(SPECULATION)
         speculation = self._race_speculation(session, plain, end_s)
-        drafter = self._lead(speculation.leader(speculation.rivals))
-        enter("settings")
+        drafter = self._lead(play_off(speculation, until_s=end_s))
+        enter(SETTINGS)
         final = self._race_settings(session, drafter, end_s)
         session.launches_left = sum(step.launches for step in concurrency.plan(self.crowds))
         specialists = {
@@ -120,62 +123,67 @@ class Search:
         def until_s(share: float) -> float:
             return session.spent_s + share * (end_s - session.spent_s)
 
-        rivals, race_end_s = [], until_s(SPECULATION_SHARE)
+        race_end_s = until_s(SPECULATION_SHARE)
+        rivals: list[Config] = []
+        unchained: list[Config] = []
         if self._kinds(start):
-            rivals = drafting.rivals(session, self.space, start, until_s=until_s(LADDER_SHARE))
+            rivals, unchained = drafting.rivals(session, self.space, start, until_s=until_s(LADDER_SHARE))
         if start.settings.stages:  # "no speculation" may always win
             rivals.insert(0, self.space.with_speculation(start, "none"))
         # One try of each kind is worth more than any other setting, so that may take all the time there is.
         first_round_s = (1 + len(self._kinds(start))) * session.cost_s()
         race_end_s = min(end_s, max(race_end_s, session.spent_s + first_round_s))
-        standings = race(session, "speculation", start, [rivals], until_s=race_end_s, noise=SPECULATION_NOISE)
+        standings = screen(session, SPECULATION, start, rivals, until_s=race_end_s, noise=SPECULATION_NOISE)
+        if any(session.is_out(config) for config in rivals if len(config.settings.stages) > 1):
+            rivals += unchained
+            standings = screen(session, SPECULATION, start, rivals, until_s=end_s, noise=SPECULATION_NOISE)
         self._note(standings)
         return standings
 
     def _race_settings(self, session: Session, leader: Config, end_s: float) -> Config:
-        """Try each change alone, then those that helped together; go on only along what moved."""
+        """Try each change alone, then those that seemed to help together; go on only along what moved."""
         open_choices, met = None, {leader}
         for number in range(1, MOST_PASSES + 1):
+            accepted = acceptance(session.of(leader))
             choices = {
                 name: [config for config in group if config not in met]
-                for name, group in moves(self.space, leader, self.objective).items()
+                for name, group in moves(self.space, leader, self.objective, accepted).items()
                 if open_choices is None or name in open_choices
             }
-            stage = "settings" if number == 1 else f"settings-{number}"
-            standings = race(session, stage, leader, list(choices.values()), until_s=end_s)
+            stage = SETTINGS if number == 1 else f"{SETTINGS}-{number}"
+            rivals = [config for group in choices.values() for config in group]
+            standings = screen(session, stage, leader, rivals, until_s=end_s)
             self._note(standings)
-            met |= set(standings.rivals)
+            met |= set(rivals)
             winners = {name: standings.leader(group) for name, group in choices.items()}
-            helped = {name: config for name, config in winners.items() if config != leader}
+            helped = {name: config for name, config in winners.items() if standings.seems_to_help(config)}
             if not helped:
                 break
-            best = self._lead(standings.leader(list(helped.values())))
-            leader = self._lead(self._combine(session, stage, leader, best, list(helped.values()), end_s))
+            before, leader = leader, self._lead(self._adopt(standings, list(helped.values()), end_s))
             met.add(leader)
             moved = {name for name, config in helped.items() if standings.clearly_helps(config)}
-            open_choices = None if leader.engine != standings.reference.engine else moved & set(STEPWISE)
+            open_choices = None if leader.engine != before.engine else moved & set(STEPWISE)
+            if leader == before:
+                break
         return leader
 
-    def _combine(
-        self, session: Session, stage: str, old: Config, best: Config, helped: list[Config], end_s: float
-    ) -> Config:
-        if best.engine != old.engine:
-            return best
+    def _adopt(self, standings: Standings, helped: list[Config], end_s: float) -> Config:
+        """One launch can be lucky, so the changes must beat the leader again, on other prompts."""
+        session, old, best = standings.session, standings.reference, standings.leader(helped)
         changes: dict[str, Any] = {}
         for config in [*helped, best]:
             if config.engine == old.engine:
                 changes |= differences(config.settings, old.settings)
-        together = self.space.vary(old, **changes)
-        if together == best or together.obstacle:
+        together = self.space.vary(old, **changes) if best.engine == old.engine else best
+        together = best if together.obstacle else together
+        if together == best and standings.is_sure(best):
             return best
-        # The combination is expected to win, so it is the single change that has to prove itself.
-        standings = race(session, f"{stage}-together", together, [[best]], until_s=end_s, rounds=1)
-        session.check_text(together, best)
-        return (
-            together
-            if standings.gain(best) and not (session.is_out(together) or standings.clearly_helps(best))
-            else best
-        )
+        again = race(session, f"{standings.stage}-again", old, [[together]], until_s=end_s, rounds=1)
+        gain = again.gain(together)
+        if gain and gain.mean > 0 and not session.is_out(together):
+            return together
+        is_unrefuted = gain is None or together != best or standings.is_sure(best)
+        return best if is_unrefuted and standings.clearly_helps(best) and not session.is_out(best) else old
 
     def _drafting_like(self, config: Config, other: Config) -> Config:
         spec, length, threshold = (getattr(other.settings, name) for name in SPEC_SETTINGS)

@@ -1,24 +1,24 @@
 """What every strategy works through: the budget, the samples so far, and what has been ruled out.
 
 A strategy must decide from its samples alone, the clock included. A resumed run then replays it: each trial
-that the store already holds is answered from there, and the first one that it lacks is launched.
+that the store already holds is answered from there, and the first one that it lacks is launched. Several hosts
+work the same way: they fill the store with the trials that the strategy expects, and it then replays those.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from dataclasses import dataclass
 from operator import attrgetter
 from statistics import fmean
 
 from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress, silent
 from mtptune.sweep.config import Ask, Config, Trial
+from mtptune.sweep.launcher import Heat, Hosts, Launcher, Orders
 from mtptune.sweep.objective import Metric
 from mtptune.sweep.ruleout import Lessons
 from mtptune.sweep.runner import Runner, Waits
-from mtptune.sweep.sample import CONFIRM, CONTEXT, Sample, grouped, known
+from mtptune.sweep.sample import CONFIRM, CONTEXT, Sample, known
 from mtptune.sweep.units import clock
 from mtptune.sweep.validity import diverges_early
 from mtptune.sweep.workloads import Prompt, Workloads
@@ -43,7 +43,7 @@ class Limits:
 class Session:
     def __init__(
         self,
-        runner: Runner,
+        where: Runner | Hosts,
         workloads: Workloads,
         metric: Metric,
         limits: Limits,
@@ -57,9 +57,7 @@ class Session:
         self.findings: list[Finding] = []
         self.spent_s = 0.0
         self.launches_left = 0  # the strategy's own guess, for the time left
-        self._runner, self._append, self._progress = runner, append, progress
-        self._stored: dict[str, list[Sample]] = defaultdict(list, grouped(earlier, attrgetter("trial")))
-        self._launch = max((s.launch or 0 for own in self._stored.values() for s in own), default=0)
+        self._launcher, self._progress = Launcher(where, earlier, append, limits.pause_s), progress
         self._taken: dict[str, list[Sample]] = {}
         self._by_config: dict[str, list[Sample]] = defaultdict(list)
         self._costs_s: dict[Config, list[float]] = defaultdict(list)
@@ -67,14 +65,19 @@ class Session:
         self._lessons = Lessons()
         self._out: set[str] = set()
         self._yardstick: Config | None = None
-        self._mark_s = time.monotonic()
+        self._screens: set[str] = set()
 
     @property
     def left_s(self) -> float:
         return self.limits.budget_s - self.spent_s
 
     def of(self, config: Config, stage: str | None = None) -> list[Sample]:
-        return [sample for sample in self._by_config[config.id] if stage in (None, sample.stage)]
+        own = [sample for sample in self._by_config[config.id] if stage in (None, sample.stage)]
+        return own if stage is None else self._lent(config, stage) + own
+
+    def screen(self, stage: str) -> None:
+        """The first rounds of all such stages have the same prompts, so one launch serves them all."""
+        self._screens.add(stage)
 
     def is_out(self, config: Config) -> bool:
         return config.id in self._out
@@ -93,17 +96,33 @@ class Session:
     def prompts(self, stage: str, round_: int) -> list[Prompt]:
         """The prompts of one round: the same for all its rivals, and new for each round."""
         fresh = stage.startswith(CONFIRM)
-        index = self._sets[fresh].setdefault((stage, round_), len(self._sets[fresh]))
+        key = ("screen", 0) if stage in self._screens and round_ == 0 else (stage, round_)
+        index = self._sets[fresh].setdefault(key, len(self._sets[fresh]))
         return self.workloads.prompts(index, fresh=fresh)
 
-    def measure(self, stage: str, round_: int, config: Config, only: Sequence[str] = ()) -> list[Sample]:
+    def trial(self, stage: str, round_: int, config: Config, only: Sequence[str] = ()) -> Trial:
         """One launch on the round's prompts, or on those of the workloads in `only`."""
         prompts = [p for p in self.prompts(stage, round_) if not only or p.workload in only]
-        trial = Trial(stage, round_, config, tuple(Ask(config, prompt) for prompt in prompts))
+        return Trial(stage, round_, config, tuple(Ask(config, prompt) for prompt in prompts))
+
+    def is_paid_for(self, stage: str, round_: int, config: Config) -> bool:
+        trial = self.trial(stage, round_, config)
+        return bool(self._launcher.stored.get(trial.key) or self._lent_to(trial))
+
+    def expect(self, heats: Iterable[Heat], *, until_s: float) -> None:
+        """Name the trials that are about to be run, so that several hosts can take a heat each."""
+        if self._launcher.is_shared:
+            whole = [(heat, [trial for trial in heat if self._can_launch(trial)]) for heat in heats]
+            rivals = [fit for heat, fit in whole if len(fit) >= min(2, len(heat))]
+            self._complete(rivals, until_s - self.spent_s - self.cost_s())
+
+    def measure(self, stage: str, round_: int, config: Config, only: Sequence[str] = ()) -> list[Sample]:
+        trial = self.trial(stage, round_, config, only)
         is_new = trial.key not in self._taken
         samples = self.run(trial)
-        if is_new and not only and len(known(samples, "tokens")) == len(prompts):
-            self._costs_s[config].append(sum(known(samples, "seconds")))
+        launches, rest = divmod(len(known(samples, "tokens")), len(trial.asks))
+        if is_new and not only and launches and not rest:
+            self._costs_s[config].append(sum(known(samples, "seconds")) / launches)
         return samples
 
     def run(self, trial: Trial) -> list[Sample]:
@@ -111,18 +130,15 @@ class Session:
             return self._taken[trial.key]
         if self.is_out(trial.config) or self.left_s <= 0:
             return []
-        stored = self._stored[trial.key]
-        if not stored and (
-            why := trial.config.obstacle or self._lessons.why_hopeless(trial.config, trial.stage)
-        ):
+        if not self._launcher.stored[trial.key] and (why := self._hindrance(trial)):
             reason = "cannot_run" if trial.config.obstacle else "ruled_out"
-            self._store(trial, trial.config.sample(status="skipped", reason=reason, cause=why))
-        elif all(sample.status in ("ok", "void") for sample in stored):
-            self._launch_rest(trial)
+            self._launcher.store(trial, trial.config.sample(status="skipped", reason=reason, cause=why))
+        else:
+            self._complete([[trial]], self.left_s)
         self._take(trial)
         self._judge(trial)
         self.launches_left -= 1
-        return stored
+        return self._taken[trial.key]
 
     def check_text(self, config: Config, reference: Config) -> None:
         """Disqualify `config` if its greedy answers keep parting from the reference's at their very start."""
@@ -142,44 +158,39 @@ class Session:
             )
             self._disqualify(config, "diverged", cause)
 
-    def _launch_rest(self, trial: Trial) -> None:
-        stored = self._stored[trial.key]
-        done = {(sample.config, sample.prompt) for sample in stored}
-        rest = tuple(ask for ask in trial.asks if (ask.config.id, ask.prompt.id) not in done)
+    def _lent(self, config: Config, stage: str) -> list[Sample]:
+        """Its answers to the screen's prompts in other stages, as if they had been given in this one."""
+        if stage not in self._screens:
+            return []
+        prompts = {prompt.id for prompt in self.prompts(stage, 0)}
+        return [
+            sample.model_copy(update={"stage": stage})
+            for sample in self._by_config[config.id]
+            if sample.stage in self._screens - {stage} and sample.round == 0 and sample.prompt in prompts
+        ]
 
-        def in_time() -> bool:
-            return sum(known(stored, "seconds")) < self.left_s
+    def _lent_to(self, trial: Trial) -> list[Sample]:
+        return self._lent(trial.config, trial.stage) if trial.round == 0 else []
 
-        def record(sample: Sample) -> bool:
-            self._store(trial, sample, self._launch)
-            return in_time()
+    def _hindrance(self, trial: Trial) -> str | None:
+        return trial.config.obstacle or self._lessons.why_hopeless(trial.config, trial.stage)
 
-        if rest and in_time():
-            self._launch += 1
-            self._show(trial)
-            time.sleep(self.limits.pause_s)
-            self._runner.run(replace(trial, asks=rest), self._launch, self._waits(), record)
+    def _can_launch(self, trial: Trial) -> bool:
+        return not self.is_out(trial.config) and not self._hindrance(trial)
 
-    def _store(self, trial: Trial, sample: Sample, launch: int | None = None) -> None:
-        now_s = time.monotonic()
-        sample = sample.model_copy(
-            update={
-                "launch": launch,
-                "stage": trial.stage,
-                "round": trial.round,
-                "trial": trial.key,
-                "concurrency": trial.concurrency,
-                "seconds": sample.seconds or round(now_s - self._mark_s, 3),  # a runner may keep its own time
-                "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            }
-        )
-        self._mark_s = now_s
-        self._append(sample)
-        self._stored[trial.key].append(sample)
+    def _complete(self, heats: Sequence[Heat], begin_within_s: float) -> None:
+        # The clock already holds what an earlier step took of these trials.
+        keys = {trial.key for heat in heats for trial in heat}
+        counted_s = sum(sample.seconds for key in keys for sample in self._taken.get(key, ()))
+        left_s, begin_within_s = self.left_s + counted_s, begin_within_s + counted_s
+        self._launcher.complete(heats, Orders(self._waits(), left_s, begin_within_s, self._lent_to, self._show))
+        for trial in (trial for heat in heats for trial in heat if trial.key in self._taken):
+            self._take(trial)
 
     def _take(self, trial: Trial) -> None:
-        self._taken[trial.key] = self._stored[trial.key]
-        for sample in self._stored[trial.key]:
+        taken = self._taken.setdefault(trial.key, [])
+        for sample in self._launcher.stored[trial.key][len(taken) :]:
+            taken.append(sample)
             self.samples.append(sample)
             self._by_config[sample.config].append(sample)
             self.spent_s += sample.seconds
@@ -207,9 +218,9 @@ class Session:
         verdict = Trial(f"{last[0].stage if last else ''}-verdict", 0, config, ())
         if self.is_out(config) or verdict.key in self._taken:
             return
-        if not self._stored[verdict.key]:
+        if not self._launcher.stored[verdict.key]:
             sample = config.sample(status="failed", reason=reason, cause=cause)
-            self._store(verdict, sample, last[0].launch if last else None)
+            self._launcher.store(verdict, sample, *((last[0].launch, last[0].host) if last else ()))
         self._take(verdict)
 
     def _waits(self) -> Waits:
@@ -224,10 +235,11 @@ class Session:
         # The first request may still have to page in what a mapped load left on disk.
         return Waits(max(least_s, 5 * slowest_load_s), max(least_s, 2 * slowest_load_s), min(prefill_tps))
 
-    def _show(self, trial: Trial) -> None:
+    def _show(self, trial: Trial, launch: int, host: str | None) -> None:
         left_s = min(self.left_s, max(1, self.launches_left) * self.cost_s() / UNTRIED_MARGIN)
         what = trial.stage.partition("-")[0]
         what = _STAGE_WORDS.get(what, what)
         outlook = f", about {clock(left_s)} left" if left_s else ""
-        step = f"Launch {self._launch}{outlook}. {what.capitalize()}: {trial.config.label}"
+        place = f" on {host}" if host else ""
+        step = f"Launch {launch}{place}{outlook}. {what.capitalize()}: {trial.config.label}"
         self._progress(step, self.spent_s / (self.spent_s + left_s) if left_s else None)

@@ -34,8 +34,9 @@ def curves(samples: Iterable[Sample]) -> list[Curve]:
         if spec == "none":
             continue
         # Other settings move the speed too, so only the most measured combination of them is used.
-        alike = max(grouped(family, lambda s: str(sorted(_rest(s).items()))).values(), key=len)
-        plain = _plain_speeds([s for s in timed if s.engine == engine], _rest(alike[0]))
+        alike = max(grouped(family, lambda s: (s.host, str(sorted(_rest(s).items())))).values(), key=len)
+        beside = [s for s in timed if (s.engine, s.host) == (engine, alike[0].host)]
+        plain = _plain_speeds(beside, _rest(alike[0]))
         cost = _pass_cost([s for s in alike if _fixed_length(s) and s.workload in plain], plain)
         for workload, own in grouped(alike, attrgetter("workload")).items():
             found.append(_curve(own, plain.get(workload), cost))

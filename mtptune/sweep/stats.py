@@ -14,6 +14,7 @@ Cells = Mapping[tuple[str, str], Sequence[float]]  # logarithms by launch and wo
 
 TAIL = 0.025  # each side of a 95% interval
 CLEAR_OF_ONE = 1.005  # an interval must lie beyond this, so that it does not even round to 1.00
+FEWEST_JITTER_FREEDOM = 2
 WIDEST_LOG = 200  # beyond this an interval says nothing, and exp() would overflow
 
 
@@ -73,11 +74,20 @@ def pool(estimates: Iterable[Estimate]) -> tuple[float, int]:
 
 
 def jitter(samples: Iterable[Sample]) -> float:
-    """The machine's own noise: the spread of log speed over repeats that drafted nothing. 0 if unseen."""
-    plain = (sample for sample in samples if sample.timed and not sample.drafted)
-    repeats = grouped(plain, lambda sample: (sample.config, sample.workload)).values()
-    logs = (tuple(map(math.log, known(own, "decode_tps"))) for own in repeats)
-    return math.sqrt(pool(Estimate(own) for own in logs if own)[0])
+    """The machine's own noise, from answers that drafted nothing; 0 if unseen.
+
+    It is the spread of log speed that neither the configuration nor the workload explains.
+    """
+    plain = [sample for sample in samples if sample.timed and sample.decode_tps and not sample.drafted]
+    configs = grouped(plain, lambda sample: (sample.config, sample.host)).values()
+    offsets = defaultdict(list)
+    for own in configs:
+        speeds = Estimate(tuple(map(math.log, known(own, "decode_tps"))))
+        for sample, log in zip(own, speeds.logs, strict=True):
+            offsets[sample.workload].append(log - speeds.mean)
+    freedom = len(plain) - len(configs) - len(offsets) + 1
+    squares = sum(Estimate(tuple(own)).squares for own in offsets.values())
+    return math.sqrt(squares / freedom) if freedom >= FEWEST_JITTER_FREEDOM else 0
 
 
 def level(samples: Iterable[Sample], measure: Measure) -> Estimate | None:
@@ -85,16 +95,16 @@ def level(samples: Iterable[Sample], measure: Measure) -> Estimate | None:
     cells = defaultdict(list)
     for sample in samples:
         if sample.status == "ok" and (value := measure(sample)):
-            cells[sample.trial, sample.workload or ""].append(math.log(value))
+            cells[f"{sample.trial} {sample.host}", sample.workload or ""].append(math.log(value))
     return _mix(cells)
 
 
 def ratio(samples: Iterable[Sample], against: Iterable[Sample], measure: Measure) -> Estimate | None:
-    """One configuration over another, on the prompts that both answered in the same round."""
-    others = {(s.stage, s.round, s.prompt): measure(s) for s in against if s.status == "ok"}
+    """One configuration over another, on the prompts that both answered in one round on one host."""
+    others = {(s.stage, s.round, s.prompt, s.host): measure(s) for s in against if s.status == "ok"}
     cells = defaultdict(list)
     for sample in samples:
-        other = others.get((sample.stage, sample.round, sample.prompt))
+        other = others.get((sample.stage, sample.round, sample.prompt, sample.host))
         if other and sample.status == "ok" and (value := measure(sample)):
             cells[f"{sample.stage}/{sample.round}", sample.workload or ""].append(math.log(value / other))
     return _mix(cells)

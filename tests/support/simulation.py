@@ -116,6 +116,7 @@ def drafting(world, spec, length, p_min, workload, luck):
     if "ngram" in stages:
         lookup = world.ngram[index] ** (1 + luck)
         gain = lookup if not alive else max(gain, lookup) * min(gain, lookup, 1) ** 0.7
+        drafted = drafted or abs(lookup - 1)  # without a match it drafts nothing, and changes nothing
     return gain, drafted, alive
 
 
@@ -159,7 +160,7 @@ class SimulatedRunner:
             decode_tps=speed,
             prefill_tps=100 * noise,
             ttft_ms=10 * prompt_tokens / noise,
-            drafted=round(passes * drafted),
+            drafted=math.ceil(passes * drafted),
             accepted=round(passes * sum(alive)),
             by_position=[(round(passes), round(passes * share)) for share in alive] or None,
             load_s=LOAD_S,

@@ -1,0 +1,44 @@
+"""What watching a server costs it: the same request with and without the sampler, in one process."""
+
+import json
+import math
+import time
+from contextlib import ExitStack
+
+from benchmarks.tuners.cases import TOKENS
+from mtptune.flags.command import Command
+from mtptune.launch.engine import inspect_engine
+from mtptune.launch.sampler import Sampler
+from mtptune.launch.server import Server
+from mtptune.sweep.runner import WARM_UP
+from mtptune.sweep.sampling import GREEDY
+
+SECONDS = 45
+
+
+def measure(case):
+    if (saved := case.folder / "sampling.json").exists():
+        return
+    program, *args = case.command([])
+    caps = inspect_engine(program).caps
+    with Server(Command(program, tuple(args)), caps, case.folder / "sampling.log") as server:
+        tokens = server.client.prompt_tokens(WARM_UP.messages)
+
+        def request(watched):
+            """The decode speed, and the share of a core that this process's other threads took."""
+            with ExitStack() as stack:
+                if watched:
+                    stack.enter_context(stack.enter_context(Sampler(server.pid)).window())
+                others_s = time.process_time() - time.thread_time()
+                began_s = time.perf_counter()
+                answer = server.client.complete(tokens, max_tokens=TOKENS, sampling=GREEDY)
+                others_s = time.process_time() - time.thread_time() - others_s
+                return answer.decode_tps, others_s / (time.perf_counter() - began_s)
+
+        request(False)
+        logs, shares, end_s = [], [], time.monotonic() + SECONDS
+        while time.monotonic() < end_s:
+            pair = {watched: request(watched) for watched in (True, False)[:: -1 if len(logs) % 2 else 1]}
+            logs.append(math.log(pair[True][0] / pair[False][0]))
+            shares.append(pair[True][1])
+    saved.write_text(json.dumps({"logs": logs, "core_shares": shares}))
