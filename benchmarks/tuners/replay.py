@@ -36,10 +36,15 @@ def typical_pick(name, run, launches):
     def search(seed):
         study = optuna.create_study(direction="maximize", sampler=SAMPLERS[name](seed))
         study.optimize(
-            lambda trial: speed({axis: trial.suggest_categorical(axis, axes[axis]) for axis in axes}), launches
+            lambda trial: speed({axis: trial.suggest_categorical(axis, axes[axis]) for axis in axes}),
+            launches,
         )
         return study
 
     studies = sorted(map(search, range(SEEDS)), key=attrgetter("best_value"))
     seconds = fmean(sum(s.seconds for t in study.trials for s in samples(t.params)) for study in studies)
-    return {"argv": samples(studies[SEEDS // 2].best_params)[0].argv, "launches": launches, "seconds": seconds}
+    return {
+        "argv": samples(studies[SEEDS // 2].best_params)[0].argv,
+        "launches": launches,
+        "seconds": seconds,
+    }

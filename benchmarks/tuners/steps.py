@@ -24,7 +24,9 @@ def mtptune(*args, module="mtptune"):
 def grid(case):
     if not (case.folder / "grid" / "result.json").exists():
         (case.folder / "grid.yaml").write_text(json.dumps(case.grid))
-        mtptune("sweep", *case.subject, *WORK, "--grid", case.folder / "grid.yaml", "-o", case.folder / "grid")
+        mtptune(
+            "sweep", *case.subject, *WORK, "--grid", case.folder / "grid.yaml", "-o", case.folder / "grid"
+        )
 
 
 def peers(case):

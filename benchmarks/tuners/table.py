@@ -54,9 +54,13 @@ def column(case):
         cost = f"; {pick['launches']} launches, {pick['seconds'] / 60:.1f} min" if pick["launches"] else ""
         cells[f"{name} over defaults"] = timing.cell(name, "defaults") + cost
     cells["Sweep over the grid's best"] = timing.cell("sweep", "grid")
-    cells["Sweep's launches over the grid's"] = f"{picks['sweep']['launches'] / picks['grid']['launches']:.2f}"
+    cells["Sweep's launches over the grid's"] = (
+        f"{picks['sweep']['launches'] / picks['grid']['launches']:.2f}"
+    )
     for workload in WORKLOADS:
-        cells[f"Sweep over the best peer, {workload}"] = timing.cell("sweep", timing.best_peer(workload), workload)
+        cells[f"Sweep over the best peer, {workload}"] = timing.cell(
+            "sweep", timing.best_peer(workload), workload
+        )
     losses = [
         f"{name} on {workload}"
         for name in picks

@@ -14,6 +14,7 @@ import typer
 from mtptune.cli.output import err, out, print_findings, print_json, print_line, progress
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import home
+from mtptune.core.progress import Progress
 from mtptune.flags.command import Command
 from mtptune.report.widgets import table
 from mtptune.sweep.forecast import forecast
@@ -21,6 +22,7 @@ from mtptune.sweep.job import Job, execute
 from mtptune.sweep.objective import Objective
 from mtptune.sweep.request import Request
 from mtptune.sweep.result import Entry
+from mtptune.sweep.run import Run
 from mtptune.sweep.sampling import parse_sampling
 from mtptune.sweep.session import Limits
 from mtptune.sweep.units import clock, parse_mib, parse_seconds
@@ -52,39 +54,62 @@ def request_from(
 
 
 def carry_out(job: Job, folder: Path | None, *, dry_run: bool = False, as_json: bool = False) -> None:
-    if dry_run:
-        _show_plan(job, as_json)
-        return
-    if folder is None:
-        raise InputError("A run needs a folder for its results.", "Name one, such as -o runs/first.")
+    if dry_run and as_json:
+        print_json(forecast(job))
+    elif dry_run:
+        show_plan(job)
+    else:
+        _measure(job, require_folder(folder), as_json=as_json)
+
+
+def _measure(job: Job, folder: Path, *, as_json: bool) -> None:
     if job.findings and not as_json:
         print_findings(job.findings, console=err)
+    with measuring(folder) as show:
+        run = execute(job, folder, show)
+    assert run.result is not None
+    if as_json:
+        print_json(run.result.model_dump())
+    show_run(run, quiet=as_json)
+    if error := failure_of(run):
+        raise error
+
+
+def require_folder(folder: Path | None) -> Path:
+    if folder is None:
+        raise InputError("A run needs a folder for its results.", "Name one, such as -o runs/first.")
+    return folder
+
+
+@contextmanager
+def measuring(folder: Path) -> Iterator[Progress]:
     try:
         with signals_interrupt(), progress() as show:
-            run = execute(job, folder, show)
+            yield show
     except KeyboardInterrupt:
         with suppress(OSError):
             print_line(f"Interrupted. The samples are in {folder}; the same command resumes.", console=err)
         raise typer.Exit(INTERRUPTED) from None
 
+
+def show_run(run: Run, *, quiet: bool) -> None:
     # Late, so that plotting libraries take no memory or time from the measurement.
     from mtptune.report.page import write_page
     from mtptune.report.terminal import print_run
 
-    assert run.result is not None
-    if as_json:
-        print_json(run.result.model_dump())
-    else:
+    if run.result and not quiet:
         print_run(run, out)
         _repeat_answer(run.result.best)
-    write_page([run], folder / "report.html")
-    print_line(f"Report: {folder / 'report.html'}", console=err)
-    if errors := [
-        finding
-        for finding in run.result.findings
-        if finding.id == "void-samples" and finding.severity == "error"
-    ]:
-        raise MtptuneError(errors[0].message, errors[0].fix or "The run's logs folder has more.")
+    write_page([run], run.folder / "report.html")
+    print_line(f"Report: {run.folder / 'report.html'}", console=err)
+
+
+def failure_of(run: Run) -> MtptuneError | None:
+    """A run that ended without timing a single answer has failed."""
+    for finding in run.result.findings if run.result else ():
+        if finding.id == "void-samples" and finding.severity == "error":
+            return MtptuneError(finding.message, finding.fix or "The run's logs folder has more.")
+    return None
 
 
 def _repeat_answer(best: Entry) -> None:
@@ -114,11 +139,8 @@ def signals_interrupt() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _show_plan(job: Job, as_json: bool) -> None:
+def show_plan(job: Job) -> None:
     plan = forecast(job)
-    if as_json:
-        print_json(plan)
-        return
     rows = [(step["stage"], step["tries"], str(step["launches"])) for step in plan["steps"]]
     out.print(table(("Stage", "Tries", "Launches>"), rows))
     budget = clock(plan["budget_seconds"])

@@ -61,15 +61,23 @@ def command(
             "--compare-drafter", help="Instead of searching, compare the drafter on GPU, CPU and both."
         ),
     ] = False,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(
+            "--scheduler", metavar="ADDRESS", help="Launch on the workers of this trusted dask cluster."
+        ),
+    ] = None,
     timeout: run.Timeout = None,
     pause: run.Pause = None,
     dry_run: run.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest settings, and prove the gain."""
+    from mtptune.cli.cluster_view import sweep_on_cluster
     from mtptune.cli.running import carry_out, request_from
     from mtptune.flags.settings import Settings
-    from mtptune.sweep.prepare_sweep import SweepOptions, prepare_sweep
+    from mtptune.sweep.prepare_sweep import prepare_sweep
+    from mtptune.sweep.sweep_options import SweepOptions
     from mtptune.sweep.units import parse_counts
 
     request = request_from(
@@ -87,4 +95,7 @@ def command(
         crowds=parse_counts(concurrency) if concurrency else (),
         compare_drafter=compare_drafter,
     )
-    carry_out(prepare_sweep(asked, request), out, dry_run=dry_run, as_json=as_json)
+    if scheduler is None:
+        carry_out(prepare_sweep(asked, request), out, dry_run=dry_run, as_json=as_json)
+    else:
+        sweep_on_cluster(scheduler, asked, request, out, dry_run=dry_run, as_json=as_json)

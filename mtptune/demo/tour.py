@@ -7,9 +7,10 @@ from mtptune.flags.settings import Settings
 from mtptune.launch.install import install_portable
 from mtptune.launch.registry import find_engine, list_engines
 from mtptune.sweep.job import Job
-from mtptune.sweep.prepare_sweep import SweepOptions, prepare_sweep
+from mtptune.sweep.prepare_sweep import prepare_sweep
 from mtptune.sweep.request import Request
 from mtptune.sweep.session import Limits
+from mtptune.sweep.sweep_options import SweepOptions
 
 MODEL = "smollm2-360m"
 DRAFTER = "smollm2-135m"

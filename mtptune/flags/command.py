@@ -2,7 +2,8 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,11 @@ class Command:
     @property
     def argv(self) -> list[str]:
         return [*self.prefix, self.program, *self.args]
+
+    def with_words(self, new: Mapping[str, str]) -> Self:
+        """The program and any whole arguments that `new` names are exchanged."""
+        program, *args = (new.get(word, word) for word in (self.program, *self.args))
+        return replace(self, program=program, args=tuple(args))
 
     def __str__(self) -> str:
         """One line that a POSIX shell reads back as this command."""

@@ -1,7 +1,6 @@
 """Checking a pasted command: its review, and what a launch or a saved log shows of it."""
 
 import os
-import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from mtptune.core.errors import InputError
 from mtptune.core.files import home
 from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress, silent
+from mtptune.core.secrets import is_secret
 from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
 from mtptune.flags.command import Command
 from mtptune.flags.quoting import write_command
@@ -30,7 +30,6 @@ from mtptune.probe.profile import Profile
 from mtptune.probe.profiles import load_profile
 
 _LOGS_KEPT = 20
-_SECRET = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def check_command(
     shell = shell or guess_shell(text)
     # A secret stays a variable's name, so that it is not printed.
     pasted = read_pasted(
-        text, shell, {name: value for name, value in os.environ.items() if not _SECRET.search(name)}
+        text, shell, {name: value for name, value in os.environ.items() if not is_secret(name)}
     )
     logged_family = read_evidence(log, Settings()).facts.get("engine") if log else None
     family = logged_family or guess_family(pasted.command)

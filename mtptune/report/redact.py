@@ -4,6 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from mtptune.core.secrets import SECRET_WORDS
+
 # A path starts a word, or follows the `=`, `:` or `,` of an option or a list.
 _START = r"(?<![\w.~-])"
 _NAME = r"""[^/\\\s'":;,]+"""
@@ -17,9 +19,8 @@ _HOMES = re.compile(
 )
 _MOUNTS = re.compile(rf"{_START}((?:/run)?/media)/{_NAME}(?=/)")
 _VALUE = r"""(?:\$?'[^']*'|"[^"]*"|[^\s'"])+"""
-_SECRETS = re.compile(
-    rf"((?<![\w-])(?:--api-key|--hf-token|-hft)[ =]|\b[A-Z_]{{0,64}}(?:TOKEN|KEY|SECRET|PASSWORD)=){_VALUE}"
-)
+_VARIABLE = rf"\b(?i:\w{{0,64}}(?:{SECRET_WORDS}))"
+_SECRETS = re.compile(rf"((?<![\w-])(?:--api-key|--hf-token|-hft)[ =]|{_VARIABLE}=){_VALUE}")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+@")
 
 

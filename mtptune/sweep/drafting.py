@@ -25,7 +25,9 @@ def expected_launches(space: Space, plain: Config) -> int:
     return sum(ladder + 2 if kind in MODEL_DRAFTERS else 1 for kind in alone)
 
 
-def rivals(session: Session, space: Space, plain: Config, *, until_s: float) -> tuple[list[Config], list[Config]]:
+def rivals(
+    session: Session, space: Space, plain: Config, *, until_s: float
+) -> tuple[list[Config], list[Config]]:
     """Those to race, the most promising first; and those to race instead if a chain among them fails.
 
     N-grams cost nothing where they find no match, so a drafter is tried behind them rather than alone.

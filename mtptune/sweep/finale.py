@@ -147,7 +147,9 @@ def _rounds(lead: float, spread: float) -> int:
         return USUAL_ROUNDS
     expected = lead - SELECTION_BIAS
     counts = range(FEWEST_ROUNDS, MOST_ROUNDS)
-    return next((n for n in counts if (t_value(n - 1) + POWER) * spread / math.sqrt(n) <= expected), MOST_ROUNDS)
+    return next(
+        (n for n in counts if (t_value(n - 1) + POWER) * spread / math.sqrt(n) <= expected), MOST_ROUNDS
+    )
 
 
 def test_recommended(outcome: Confirmation, context_tokens: int, keep_s: float = 0) -> None:

@@ -14,6 +14,7 @@ from mtptune.launch.client import Client
 from mtptune.probe.profile import Profile
 from mtptune.sweep.disturbance import doubts, trade_offs
 from mtptune.sweep.header import Header
+from mtptune.sweep.launcher import Hosts
 from mtptune.sweep.objective import Metric
 from mtptune.sweep.plan import Strategy
 from mtptune.sweep.request import Request
@@ -43,12 +44,13 @@ class Job:
     estimated_tps: float | None = None
 
 
-def execute(job: Job, folder: Path, progress: Progress = silent) -> Run:
+def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | None = None) -> Run:
+    """On this machine, unless `hosts` are given."""
     with open_store(folder, job.header) as store:
         if store.earlier:
             progress(f"Resuming: {len(store.earlier)} samples are already in {folder}", None)
         session = Session(
-            ServerRunner(folder / "logs", job.request.tokens, job.sampling, job.remote),
+            hosts or ServerRunner(folder / "logs", job.request.tokens, job.sampling, job.remote),
             job.workloads,
             Metric(job.request.objective, job.request.tokens),
             job.request.limits,
@@ -63,7 +65,8 @@ def execute(job: Job, folder: Path, progress: Progress = silent) -> Run:
                 write_tables(folder, read_samples(folder)[0])
             raise
         samples, damage = read_samples(folder)
-        findings = [*job.findings, *session.findings, *doubts(samples, store.header.profile.cpu.threads)]
+        findings = [*job.findings, *session.findings, *(hosts.findings if hosts else ())]
+        findings += doubts(samples, store.header.profile.cpu.threads)
         result: Result = found.model_copy(
             update={
                 "kind": job.header.kind,

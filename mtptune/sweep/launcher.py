@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from operator import attrgetter
 from typing import Protocol
 
+from mtptune.core.findings import Finding
 from mtptune.sweep.config import Ask, Trial
 from mtptune.sweep.runner import Runner, Waits
 from mtptune.sweep.sample import Sample, grouped, known
@@ -22,6 +23,8 @@ class HostLostError(Exception):
 
 
 class Hosts(Protocol):
+    findings: list[Finding]
+
     def runners(self) -> Mapping[str, Runner]:
         """By host, for those that can be reached now. Raises MtptuneError if there is none."""
 

@@ -27,7 +27,9 @@ def moves(
 ) -> dict[str, list[Config]]:
     """By choice, the likeliest to matter first. Nothing fixed, inert, inexpressible or too large."""
     found = {"engine": _other_engines(space, config)}
-    for name, changes in ({"draft_len": partial(_draft_len, accepted_share=accepted_share)} | _CHOICES).items():
+    for name, changes in (
+        {"draft_len": partial(_draft_len, accepted_share=accepted_share)} | _CHOICES
+    ).items():
         if space.is_free(name) and _bears_on(name, objective) and not space.is_inert(name, config):
             found[name] = [space.vary(config, **change) for change in changes(space, config)]
     worthwhile = {

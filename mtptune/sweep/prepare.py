@@ -16,24 +16,20 @@ from mtptune.flags.settings import Settings
 from mtptune.launch.client import Client
 from mtptune.launch.engine import Engine, engine_findings
 from mtptune.launch.failure import ServerError
-from mtptune.launch.meters import Nvml, Rapl
 from mtptune.model.info import ModelInfo
-from mtptune.probe.machine import current_profile
-from mtptune.probe.profile import Profile
 from mtptune.sweep.ablate import Ablation
 from mtptune.sweep.compare import Compare
 from mtptune.sweep.config import Config
 from mtptune.sweep.header import Header
 from mtptune.sweep.job import Job, MakeStrategy
-from mtptune.sweep.objective import Objective
 from mtptune.sweep.request import Request
 from mtptune.sweep.result import Kind
 from mtptune.sweep.sample import BASELINE
 from mtptune.sweep.sampling import sampling_value
+from mtptune.sweep.site import Machine, this_machine
 from mtptune.sweep.typed import Typed
 from mtptune.sweep.workloads import Workloads
 
-SPEED_VARIABLES = ("GGML_", "OMP_", "GOMP_", "KMP_", "IK_", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 LABEL_CHARS = 60
 
 
@@ -53,12 +49,12 @@ def make_job(
     request: Request,
     asked: dict[str, Any],
     subject: Subject,
-    profile: Profile,
+    machine: Machine,
     workloads: Workloads,
     strategy: MakeStrategy,
     findings: Sequence[Finding] = (),
 ) -> Job:
-    _check_meters(request, profile, launches=bool(subject.engines))
+    profile = machine.profile
     engines = {engine.path: engine for engine in subject.engines}.values()
     files = [("model", model) for model in subject.models] + [("draft", d) for d in subject.drafts if d]
     models = {
@@ -75,7 +71,7 @@ def make_job(
         profile=profile,
         engines=[engine.identity() for engine in engines],
         models=list(models.values()),
-        environment={name: value for name, value in os.environ.items() if name.startswith(SPEED_VARIABLES)},
+        environment=dict(machine.environment),
         ceiling_tps=speed.ceiling_tps if speed else None,
     )
     known = [
@@ -95,21 +91,6 @@ def _command_sampling(typed: Sequence[Typed]) -> dict[str, Any]:
     return {"temperature": sampling_value("temperature", temperature)} if temperature else {}
 
 
-def _check_meters(request: Request, profile: Profile, *, launches: bool) -> None:
-    if request.limits.vram_mib and not profile.gpus:
-        raise InputError("--max-vram was given, but no GPU was found.", "Leave it out, or use --max-ram.")
-    if request.objective != Objective.ENERGY:
-        return
-    gpu = Nvml()
-    readable = Rapl(Path("/")).joules() is not None or gpu.joules() is not None
-    gpu.close()
-    if not readable or not launches:
-        raise InputError(
-            "No energy counter can be read for this server, so tokens per joule cannot be measured.",
-            "Choose another --objective, or make /sys/class/powercap/*/energy_uj readable.",
-        )
-
-
 def _subject(commands: Sequence[Typed]) -> Subject:
     settings = commands[0].config(BASELINE, "").settings
     engines, models = [t.engine for t in commands], [t.model for t in commands]
@@ -124,7 +105,7 @@ def prepare_bench(commands: Sequence[Typed], request: Request, rounds: int) -> J
     workloads = request.workloads(split=False)
     subject = _subject(commands)
     return make_job(
-        "bench", request, asked, subject, current_profile(), workloads, lambda _: Compare(configs, rounds)
+        "bench", request, asked, subject, this_machine(request), workloads, lambda _: Compare(configs, rounds)
     )
 
 
@@ -151,7 +132,13 @@ def prepare_url_bench(url: str, api_key: str | None, request: Request, rounds: i
     subject = Subject((), (), (), Settings())
     workloads = request.workloads(split=False)
     job = make_job(
-        "bench", request, asked, subject, current_profile(), workloads, lambda _: Compare([config], rounds)
+        "bench",
+        request,
+        asked,
+        subject,
+        this_machine(request, launches=False),
+        workloads,
+        lambda _: Compare([config], rounds),
     )
     return replace(job, remote=client)
 
@@ -163,7 +150,7 @@ def prepare_ablation(typed: Typed, request: Request) -> Job:
         request,
         {"commands": [str(typed.command)]},
         _subject([typed]),
-        current_profile(),
+        this_machine(request),
         workloads,
         lambda profile: Ablation(typed, profile),
         reused_prompts(workloads),

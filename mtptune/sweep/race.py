@@ -151,7 +151,9 @@ def play_off(standings: Standings, *, until_s: float) -> Config:
     session, stage = standings.session, f"{standings.stage}-close"
     top, *others = standings.ranking(standings.rivals) or [standings.reference]
     means = {standings.reference: 0.0} | {config: gain.mean for config, gain in standings.gains().items()}
-    close = [c for c in others if means[top] - means[c] < PLAY_OFF_DOUBT * standings.noise()][:PLAY_OFF_RIVALS]
+    close = [c for c in others if means[top] - means[c] < PLAY_OFF_DOUBT * standings.noise()][
+        :PLAY_OFF_RIVALS
+    ]
     session.screen(stage)
     rounds = 3 if jitter(session.samples) > NOISY_JITTER else 2
     final = race(session, stage, top, [close], until_s=until_s, noise=standings.assumed_noise, rounds=rounds)

@@ -48,6 +48,10 @@ class Waits:
         return max(self.answer_s, SLOWNESS * tokens / self.prefill_tps if self.prefill_tps else 0)
 
 
+def log_name(launch: int) -> str:
+    return f"{launch:03}.log"
+
+
 @runtime_checkable
 class Runner(Protocol):
     def run(self, trial: Trial, launch: int, waits: Waits, record: Record) -> None: ...
@@ -64,7 +68,7 @@ class ServerRunner:
     _server: Server | None = None
 
     def log_path(self, launch: int) -> Path:
-        return self.logs / f"{launch:03}.log"
+        return self.logs / log_name(launch)
 
     def abort(self) -> None:
         """End the server from another thread. One that is just starting is missed, so call it again."""

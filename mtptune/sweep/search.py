@@ -44,7 +44,11 @@ class Search:
         choices = moves(self.space, likely, self.objective)
         steps = [
             Step(START, ", ".join(c.label for c in [self.space.baseline, *starts]), 1 + len(starts)),
-            Step(SPECULATION, ", ".join(kinds), drafting.expected_launches(self.space, starts[0]) + 1 if kinds else 0),
+            Step(
+                SPECULATION,
+                ", ".join(kinds),
+                drafting.expected_launches(self.space, starts[0]) + 1 if kinds else 0,
+            ),
             Step(SETTINGS, ", ".join(choices), len(choices) + 2 * bool(choices)),
             *finale.STEPS,
             *concurrency.plan(self.crowds),

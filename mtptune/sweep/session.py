@@ -183,7 +183,9 @@ class Session:
         keys = {trial.key for heat in heats for trial in heat}
         counted_s = sum(sample.seconds for key in keys for sample in self._taken.get(key, ()))
         left_s, begin_within_s = self.left_s + counted_s, begin_within_s + counted_s
-        self._launcher.complete(heats, Orders(self._waits(), left_s, begin_within_s, self._lent_to, self._show))
+        self._launcher.complete(
+            heats, Orders(self._waits(), left_s, begin_within_s, self._lent_to, self._show)
+        )
         for trial in (trial for heat in heats for trial in heat if trial.key in self._taken):
             self._take(trial)
 

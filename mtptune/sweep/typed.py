@@ -1,12 +1,13 @@
 """A command that the user typed, made ready to measure. Only a llama-server is ever started."""
 
-import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
+from mtptune.core.secrets import is_secret
 from mtptune.flags.catalogue import canonical
 from mtptune.flags.command import Command
 from mtptune.flags.dialect import read_settings, split_flags, without_address
@@ -16,12 +17,13 @@ from mtptune.flags.words import Flags, joined
 from mtptune.flags.wrappers import only_pins, program_name, split_prefix
 from mtptune.launch.engine import Engine, inspect_engine
 from mtptune.launch.registry import find_engine, list_engines
-from mtptune.model.drafter import check_drafter
 from mtptune.model.info import ModelInfo
-from mtptune.model.reader import read_model
+from mtptune.model.reader import read_with_drafter
 from mtptune.sweep.config import Config
 
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|^LLAMA_ARG_(HOST|PORT|SSL)")
+_ADDRESS_VARIABLES = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_SSL")
+
+Locate = Callable[[Path], Path]  # from a model's path as typed to this machine's copy
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ def read_typed(
     engine: str | None = None,
     spare: str | None = None,
     model_path: Path | None = None,
+    locate: Locate = Path,
 ) -> Typed:
     """`engine` replaces the command's program; `spare` and `model_path` stand in for what it lacks."""
     command = without_address(parse_command(text, shell or guess_shell(text)))
@@ -65,14 +68,18 @@ def read_typed(
         flags.groups.insert(0, ("-m", str(model_path)))
     if not (model_file := flags.value("-m")):
         raise InputError("The command names no model file.", "Add -m with the path of a GGUF file.")
-    model = read_model(Path(model_file).expanduser())
-    draft = read_model(Path(file).expanduser()) if (file := flags.value("-md")) else None
-    if draft:
-        check_drafter(model, draft)
+    draft_file = flags.value("-md")
+    model, draft = read_with_drafter(
+        locate(Path(model_file)), locate(Path(draft_file)) if draft_file else None
+    )
     # Whole paths, so that the result runs from any folder.
     paths = {canonical("-m"): model, canonical("-md"): draft}
     groups = [(g[0], str(info.path)) if (info := paths.get(canonical(g[0]))) else g for g in flags.groups]
-    env = {name: value for name, value in command.env.items() if not _SECRET.search(name)}
+    env = {
+        name: value
+        for name, value in command.env.items()
+        if not is_secret(name) and not name.startswith(_ADDRESS_VARIABLES)
+    }
     command = replace(command, program=str(build.path), args=joined(groups), env=env)
     return _accepted(Typed(build, command, model, draft, ()))
 

@@ -1,0 +1,1 @@
+"""A sweep whose launches run on the workers of a dask.distributed cluster."""

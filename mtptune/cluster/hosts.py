@@ -1,0 +1,158 @@
+"""The hosts of one search, each as a runner like the local one."""
+
+import json
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, Future, Queue
+
+from mtptune.cluster import worker
+from mtptune.cluster.connection import workers_by_host
+from mtptune.core.errors import InputError, MtptuneError
+from mtptune.core.files import write_failure
+from mtptune.core.findings import Finding
+from mtptune.sweep.config import Trial
+from mtptune.sweep.job import Job
+from mtptune.sweep.launcher import HostLostError
+from mtptune.sweep.runner import Record, Runner, Waits, log_name
+from mtptune.sweep.sample import Sample
+
+LOOK_S = 3.0  # longer than a beat, so it is silence that makes us ask the scheduler
+RETURN_S = 30.0  # for dask to restart the last worker
+MOST_LOSSES = 2  # of one host; the trial itself may be what ends its worker
+
+
+class StoppedError(Exception):
+    """The run is ending for a reason that another thread reports."""
+
+
+@dataclass
+class ClusterHosts:
+    client: Client
+    paths: Mapping[str, Mapping[str, str]]  # by host, its own path for each of the search's
+    job: Job
+    logs: Path
+    findings: list[Finding] = field(default_factory=list)
+    stopping: threading.Event = field(default_factory=threading.Event)
+    tokenized: dict[str, worker.Tokenized] = field(default_factory=dict)
+    _lost: dict[str, str] = field(default_factory=dict)  # the host of each lost worker
+
+    def runners(self) -> Mapping[str, Runner]:
+        end_s = time.monotonic() + RETURN_S
+        while not (runners := self._reachable()):
+            if self.stopping.wait(worker.BEAT_S):
+                raise StoppedError
+            if time.monotonic() > end_s:
+                cause = " ".join(["No worker is left.", *(finding.message for finding in self.findings[-1:])])
+                raise MtptuneError(cause, "Start them again; the same command resumes.")
+        return runners
+
+    def stop(self) -> None:
+        self.stopping.set()
+
+    def lose(self, host: str, address: str, error: HostLostError) -> None:
+        self._lost[address] = host
+        message = f"The worker on {host} was lost: {error}. Its finished samples were kept."
+        self.findings.append(Finding("host-lost", "warning", message, "See that worker's output."))
+
+    def _reachable(self) -> dict[str, Runner]:
+        losses, runners = Counter(self._lost.values()), dict[str, Runner]()
+        for host, addresses in workers_by_host(self.client).items():
+            alive = [address for address in addresses if address not in self._lost]
+            if alive and host in self.paths and losses[host] < MOST_LOSSES:
+                runners[host] = _RemoteRunner(self, host, alive[0])
+        return runners
+
+
+@dataclass(frozen=True)
+class _RemoteRunner:
+    hosts: ClusterHosts
+    host: str
+    address: str
+
+    def run(self, trial: Trial, launch: int, waits: Waits, record: Record) -> None:
+        hosts, client = self.hosts, self.hosts.client
+        if hosts.stopping.is_set():
+            raise StoppedError
+        order = self._order(trial, launch, waits)
+        reports, replies = worker.queues(order.channel, client)
+        future = client.submit(worker.run_trial, order, workers=[self.address], pure=False)
+        try:
+            self._listen(future, reports, replies, record)
+            log, tokenized = outcome(client, future, self.address)
+        except HostLostError as error:
+            hosts.lose(self.host, self.address, error)
+            raise
+        finally:
+            with suppress(OSError, RuntimeError):
+                replies.put(worker.STOP)
+                reports.close()
+                replies.close()
+        hosts.tokenized[self.host] |= tokenized
+        try:
+            hosts.logs.mkdir(exist_ok=True)
+            (hosts.logs / log_name(launch)).write_bytes(log)
+        except OSError as error:
+            raise write_failure(hosts.logs, error) from error
+
+    def _order(self, trial: Trial, launch: int, waits: Waits) -> worker.Order:
+        config, job = trial.config, self.hosts.job
+        assert config.command is not None
+        own = replace(config, command=config.command.with_words(self.hosts.paths[self.host]))
+        prompts = {ask.prompt.id for ask in trial.asks}
+        known = self.hosts.tokenized.setdefault(self.host, {})
+        tokenized = {key: tokens for key, tokens in known.items() if key[1] in prompts}
+        channel = f"mtptune-{uuid.uuid4().hex}"
+        return worker.Order(
+            channel, replace(trial, config=own), launch, waits, job.request.tokens, job.sampling, tokenized
+        )
+
+    def _listen(self, future: Future[Any], reports: Queue, replies: Queue, record: Record) -> None:
+        heard_s = None
+        while not self.hosts.stopping.is_set():
+            try:
+                message = reports.get(timeout=LOOK_S)
+            except (OSError, RuntimeError):
+                if future.done():
+                    outcome(self.hosts.client, future, self.address)
+                    raise HostLostError("it gave the trial up") from None
+                _require_present(self.hosts.client, self.address)
+                if heard_s and time.monotonic() - heard_s > worker.LEASE_S:
+                    raise HostLostError(f"it was silent for {worker.LEASE_S:g} s") from None
+                continue
+            if message == worker.BEGIN and heard_s:
+                raise HostLostError("it restarted during a trial")
+            heard_s = time.monotonic()
+            is_sample = message not in (worker.BEGIN, worker.ALIVE, worker.END)
+            in_time = record(Sample.model_validate(json.loads(message))) if is_sample else True
+            with suppress(OSError, RuntimeError):  # the next wait finds out why
+                replies.put(worker.GO_ON if in_time else worker.ENOUGH)
+            if message == worker.END:
+                return
+        raise StoppedError
+
+
+def outcome(client: Client, future: Future[Any], address: str) -> Any:
+    """The task's result. dask would wait for ever for a lost worker that the task is tied to."""
+    while not future.done():
+        _require_present(client, address)
+        with suppress(TimeoutError):
+            future.exception(timeout=LOOK_S)
+    try:
+        return future.result(timeout=worker.LEASE_S)
+    except InputError:
+        raise
+    except Exception as error:
+        raise HostLostError(str(error).rstrip(".") or type(error).__name__) from error
+
+
+def _require_present(client: Client, address: str) -> None:
+    if not any(address in addresses for addresses in workers_by_host(client).values()):
+        raise HostLostError("it left the cluster")

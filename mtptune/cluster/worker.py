@@ -1,0 +1,149 @@
+"""What runs on a worker: describing its machine, and one trial at a time."""
+
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import dask
+from distributed import Queue
+from filelock import FileLock, Timeout
+
+from mtptune.core.errors import InputError
+from mtptune.core.files import home
+from mtptune.launch.server import LOG_PART_BYTES
+from mtptune.sweep.config import Trial
+from mtptune.sweep.request import Request
+from mtptune.sweep.run import to_json
+from mtptune.sweep.runner import ServerRunner, Waits
+from mtptune.sweep.sample import Sample
+from mtptune.sweep.site import Site, read_site
+from mtptune.sweep.sweep_options import SweepOptions
+
+MODEL_FOLDERS = "MTPTUNE_MODELS"
+BEAT_S = 1.0
+LEASE_S = 30.0  # either side gives the other up after this much silence
+
+# A worker sends a sample or one of the first three, and waits for one of the rest.
+BEGIN, ALIVE, END = "begin", "alive", "end"
+GO_ON, ENOUGH, STOP = "go on", "enough", "stop"
+
+Tokenized = dict[tuple[str, str], list[int]]
+
+
+@dataclass(frozen=True)
+class Order:
+    channel: str
+    trial: Trial
+    launch: int
+    waits: Waits
+    answer_tokens: int
+    sampling: Mapping[str, Any]
+    tokenized: Tokenized
+
+
+def queues(channel: str, client: Any = None) -> tuple[Queue, Queue]:
+    """From the worker, and to it."""
+    return Queue(f"{channel}-reports", client), Queue(f"{channel}-replies", client)
+
+
+def survey(options: SweepOptions, request: Request) -> Site:
+    _forget_dask_variables()
+    with _host_lock():  # the probe measures bandwidth
+        return read_site(options, request, locate)
+
+
+def locate(path: Path) -> Path:
+    """This worker's file: at the same path, or of the same name in one of its model folders."""
+    listed = [folder for folder in os.environ.get(MODEL_FOLDERS, "").split(os.pathsep) if folder]
+    places = [*(Path(folder) / path.name for folder in listed), path, home() / "models" / path.name]
+    if found := next((place for place in places if os.path.exists(os.path.expanduser(place))), None):  # noqa: PTH110, PTH111 (Path's raise)
+        return found
+    raise InputError(
+        f"It has no {path.name}.", f"Copy it to {path.parent} there, or name its folder in {MODEL_FOLDERS}."
+    )
+
+
+def run_trial(order: Order) -> tuple[bytes, Tokenized]:
+    """The server's log, and the prompts as tokens. Samples have gone ahead, each as it finished."""
+    _forget_dask_variables()
+    runner = ServerRunner(
+        home() / "logs" / "cluster", order.answer_tokens, order.sampling, None, order.tokenized
+    )
+    line, log = _Line(*queues(order.channel)), b""
+    beats = threading.Thread(target=line.keep_alive, args=(runner,), name="beats", daemon=True)
+    line.say(BEGIN)
+    beats.start()
+    try:
+        lock = _host_lock()
+        while not (lock.is_locked or line.is_cut):
+            with suppress(Timeout):
+                lock.acquire(BEAT_S)
+        try:
+            if not line.is_cut:
+                runner.run(order.trial, order.launch, order.waits, line.record)
+                log = _collect(runner.log_path(order.launch))
+        finally:
+            lock.release()
+    finally:
+        line.done.set()
+        beats.join()
+        line.say(END)
+    return log, runner.tokenized
+
+
+@dataclass
+class _Line:
+    """The worker's side of the talk. A server runs only while someone is listening."""
+
+    reports: Queue
+    replies: Queue
+    is_cut: bool = False
+    done: threading.Event = field(default_factory=threading.Event)
+    _turn: threading.Lock = field(default_factory=threading.Lock)
+
+    def say(self, message: str) -> bool:
+        with self._turn:
+            if self.is_cut:
+                return False
+            try:
+                self.reports.put(message)
+                reply = self.replies.get(timeout=LEASE_S)
+            except (OSError, RuntimeError):  # silence, or no scheduler
+                reply = STOP
+            self.is_cut = reply == STOP
+            return bool(reply == GO_ON)
+
+    def record(self, sample: Sample) -> bool:
+        return self.say(to_json(sample))
+
+    def keep_alive(self, runner: ServerRunner) -> None:
+        while not self.done.wait(BEAT_S):
+            if not self.say(ALIVE):
+                runner.abort()
+
+
+def _host_lock() -> FileLock:
+    """Two sweeps may share a cluster, but not a moment on one of its hosts."""
+    home().mkdir(parents=True, exist_ok=True)
+    return FileLock(home() / ".cluster.lock")
+
+
+def _collect(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            start = file.read(LOG_PART_BYTES)
+            file.seek(max(len(start), path.stat().st_size - LOG_PART_BYTES))
+            return start + file.read()
+    except OSError:
+        return b""
+
+
+def _forget_dask_variables() -> None:
+    """dask limits threads and trims memory in its workers. A server in real use would not inherit that."""
+    for name, value in dask.config.get("distributed.nanny.pre-spawn-environ", {}).items():
+        if os.environ.get(name) == str(value):
+            del os.environ[name]
