@@ -1,16 +1,21 @@
 """Carrying out `sweep --scheduler`, and showing what each kind of machine found."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mtptune.cli import running
 from mtptune.cli.output import err, out, print_error, print_findings, print_json, print_line
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.sweep.forecast import forecast
 from mtptune.sweep.request import Request
+from mtptune.sweep.run import Run
 from mtptune.sweep.sweep_options import SweepOptions
+
+if TYPE_CHECKING:  # it needs the extra
+    from mtptune.cluster.sweeps import GroupSweep
 
 
 def sweep_on_cluster(
@@ -35,16 +40,8 @@ def sweep_on_cluster(
     with connect(address) as client:
         print_line("Asking each worker about its machine, builds and models", console=err)
         sweeps = prepare_sweeps(client, replace(options, model=model, draft=draft), request, top)
-        machines: list[dict[str, Any]] = [{"hosts": one.hosts, "folder": str(one.folder)} for one in sweeps]
-        if dry_run and as_json:
-            print_json(
-                {"machines": [m | {"plan": forecast(s.job)} for m, s in zip(machines, sweeps, strict=True)]}
-            )
-        elif dry_run:
-            for sweep in sweeps:
-                _heading(sweep.hosts)
-                running.show_plan(sweep.job)
         if dry_run:
+            _show_plans(sweeps, as_json=as_json)
             return
         for sweep in sweeps:
             print_line(f"{sweep.folder}: {', '.join(sweep.hosts)}", console=err)
@@ -52,15 +49,31 @@ def sweep_on_cluster(
             print_findings(findings, console=err)
         with running.measuring(top) as show:
             runs = execute_sweeps(client, sweeps, show)
-    errors = []
-    for machine, run in zip(machines, runs, strict=True):
+    _show_results(sweeps, runs, as_json=as_json)
+
+
+def _show_plans(sweeps: Sequence["GroupSweep"], *, as_json: bool) -> None:
+    if as_json:
+        print_json({"machines": [{"hosts": one.hosts, "plan": forecast(one.job)} for one in sweeps]})
+        return
+    for sweep in sweeps:
+        _heading(sweep.hosts)
+        running.show_plan(sweep.job)
+
+
+def _show_results(
+    sweeps: Sequence["GroupSweep"], runs: Sequence[Run | MtptuneError], *, as_json: bool
+) -> None:
+    machines, errors = [], []
+    for sweep, run in zip(sweeps, runs, strict=True):
         error = run if isinstance(run, MtptuneError) else running.failure_of(run)
         errors += [error] if error else []
-        machine |= {"result": None, "error": str(error) if error else None}
-        if not isinstance(run, MtptuneError):
-            machine["result"] = run.result and run.result.model_dump()
+        result = run.result.model_dump() if isinstance(run, Run) and run.result else None
+        outcome = {"folder": str(sweep.folder), "result": result, "error": error and str(error)}
+        machines.append({"hosts": sweep.hosts} | outcome)
+        if isinstance(run, Run):
             if not as_json:
-                _heading(machine["hosts"])
+                _heading(sweep.hosts)
             running.show_run(run, quiet=as_json)
     if as_json:
         print_json({"machines": machines})

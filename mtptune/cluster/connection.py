@@ -8,7 +8,7 @@ from importlib.metadata import version
 from operator import itemgetter
 
 from distributed import Client
-from distributed.comm import get_address_host
+from distributed.comm.addressing import get_address_host
 from distributed.versions import VersionMismatchWarning
 
 from mtptune.core.errors import InputError, MtptuneError
@@ -30,7 +30,7 @@ def connect(address: str) -> Iterator[Client]:
     except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
         why = str(error.__cause__ or error).rstrip(".")
         if address.startswith("tls://"):
-            fix = "Check the address, and that the DASK_DISTRIBUTED__COMM__TLS__ variables name your certificates."
+            fix = "Check the address, and that dask's configuration here names your certificates."
             raise InputError(f"Cannot reach a scheduler at {address}: {why}.", fix) from error
         raise InputError(f"Cannot reach a scheduler at {address}: {why}.", _START_ONE) from error
     try:

@@ -42,8 +42,9 @@ class Group:
 
 
 def paths_of(site: Site) -> list[str]:
-    typed = [site.typed.engine, site.typed.model, site.typed.draft] if site.typed else []
-    return [str(file.path) for file in [*site.engines, *site.models, *typed] if file]
+    files: list[Engine | ModelInfo | None] = [*site.engines, *site.models]
+    files += [site.typed.engine, site.typed.model, site.typed.draft] if site.typed else []
+    return [str(file.path) for file in files if file]
 
 
 def find_groups(client: Client, options: SweepOptions, request: Request) -> tuple[list[Group], list[Finding]]:

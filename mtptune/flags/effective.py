@@ -8,6 +8,8 @@ from mtptune.flags.settings import Settings
 from mtptune.model.info import ModelInfo
 
 IK_MLA_ARCHS = frozenset({"deepseek2", "glm-dsa", "mistral4", "bailingmoe3"})
+DEFAULT_BATCH = 2048  # of both engines
+DEFAULT_UBATCH = 512
 NO_FLASH_ATTN_ARCHS = frozenset({"grok", "openpangu"})
 
 
@@ -56,9 +58,14 @@ def with_overrides(model: ModelInfo, settings: Settings) -> ModelInfo:
     return replace(model, metadata={**model.metadata, **changes}) if changes else model
 
 
+def drafter_needs_whole_batch(settings: Settings, caps: Capabilities) -> bool:
+    """ik hands a draft model the prompt as one batch, and aborts if the batch size is smaller."""
+    return caps.family == "ik" and "draft" in settings.stages
+
+
 def effective(settings: Settings, model: ModelInfo | None, caps: Capabilities) -> Effective:
     ik = caps.family == "ik"
-    batch = settings.batch or 2048
+    batch = settings.batch or DEFAULT_BATCH
     k_types = [settings.kv_type or "f16", *extra_values(settings, "-ctk", "--cache-type-k")]
     v_types = [settings.kv_type or "f16", *extra_values(settings, "-ctv", "--cache-type-v")]
     unified = settings.slots is None or has_extra(settings, "-kvu", "--kv-unified")
@@ -68,7 +75,7 @@ def effective(settings: Settings, model: ModelInfo | None, caps: Capabilities) -
         slots=settings.slots or (1 if ik else 4),
         shared_cache=not ik and unified,
         batch=batch,
-        ubatch=min(settings.ubatch or 512, batch),
+        ubatch=min(settings.ubatch or DEFAULT_UBATCH, batch),
         k_type=k_types[-1],
         v_type=v_types[-1],
         flash_attn=settings.flash_attn is not False and not (model and model.arch in NO_FLASH_ATTN_ARCHS),

@@ -12,7 +12,7 @@ from mtptune.flags.cache_size import cache_size
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.effective import effective, with_overrides
 from mtptune.flags.placement import Placement, drafts_from_file, drafts_from_head, place, place_drafter
-from mtptune.flags.resources import cpu_nodes, fast_cores, offload_gpus, pinned_node
+from mtptune.flags.resources import cpu_nodes, fast_cores, offload_gpus, pinned_node, uses_rpc
 from mtptune.flags.settings import Settings
 from mtptune.model.info import ModelInfo, Tensor
 from mtptune.probe.profile import Profile
@@ -107,6 +107,8 @@ def estimate_speed(
         likely_s += max(0, model.n_layers - len(placement.gpu_blocks)) * CPU_LAYER_S
         basis.append(f"RAM at {ram}")
     if gpu:
+        if uses_rpc(settings):
+            return replace(unknown, basis="the speed of the --rpc devices is unknown")
         if not (card := _gpu_gbs(profile, caps)):
             return replace(unknown, basis="the bandwidth of the GPU is unknown")
         least_s += gpu / card

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mtptune.core.findings import Finding
-from mtptune.flags.effective import IK_MLA_ARCHS, NO_FLASH_ATTN_ARCHS
+from mtptune.flags.effective import IK_MLA_ARCHS, NO_FLASH_ATTN_ARCHS, drafter_needs_whole_batch
 from mtptune.flags.estimate import draft_token_cost
 from mtptune.flags.inert import mtp_obstacle
 from mtptune.flags.placement import drafts_from_file
@@ -189,7 +189,7 @@ def _switched_off(case: Situation) -> Iterator[Finding]:
 
 def _drafter_batch(case: Situation) -> Iterator[Finding]:
     ctx = case.run.ctx_per_request
-    if case.ik and "draft" in case.settings.stages and (not ctx or case.run.batch < ctx):
+    if drafter_needs_whole_batch(case.settings, case.caps) and (not ctx or case.run.batch < ctx):
         yield Finding(
             "drafter-batch-too-small",
             "warning",

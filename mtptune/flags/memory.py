@@ -17,7 +17,7 @@ from mtptune.flags.placement import (
     total_bytes,
 )
 from mtptune.flags.repack import merge_obstacle, repacked
-from mtptune.flags.resources import is_unified, ram_budget_mib, vram_budget_mib
+from mtptune.flags.resources import is_unified, ram_budget_mib, uses_rpc, vram_budget_mib
 from mtptune.flags.settings import Settings
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
@@ -160,9 +160,9 @@ def estimate_memory(
         known_ram_mib=tally.sizes[False] / MIB,
         known_vram_mib=tally.sizes[True] / MIB,
         ram_budget_mib=ram_budget_mib(profile, settings),
-        vram_budget_mib=vram_budget_mib(profile, caps),
+        vram_budget_mib=None if uses_rpc(settings) else vram_budget_mib(profile, caps),
         placement=placement.kind,
-        unified=is_unified(profile, caps),
+        unified=is_unified(profile, caps) and not uses_rpc(settings),
     )
 
 

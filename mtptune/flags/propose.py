@@ -9,6 +9,7 @@ from mtptune.core.text import MIB
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.command import Command
 from mtptune.flags.dialect import Rendered, render
+from mtptune.flags.effective import DEFAULT_BATCH, DEFAULT_UBATCH, drafter_needs_whole_batch
 from mtptune.flags.estimate import Speed, draft_token_cost, estimate_speed
 from mtptune.flags.hazards import hazards
 from mtptune.flags.inert import inert_reason, mtp_obstacle, spec_kinds
@@ -203,20 +204,22 @@ def _choose_draft_length(plan: Plan) -> None:
 
 
 def _choose_batch(plan: Plan) -> None:
-    ctx, ubatch = plan.settings.ctx or DEFAULT_CTX, plan.fixed.ubatch or 512
-    output_mib = mtp_output_bytes(plan.model, 2048) / MIB
+    ctx, ubatch = plan.settings.ctx or DEFAULT_CTX, plan.fixed.ubatch or DEFAULT_UBATCH
+    output_mib = mtp_output_bytes(plan.model, DEFAULT_BATCH) / MIB
     if plan.caps.family == "ik" and drafts_from_head(plan.settings, plan.model) and output_mib > 512:
-        why = f"With MTP, ik keeps a batch of logits in RAM: {size_text(output_mib)} at its default of 2048."
+        why = f"With MTP, ik keeps a batch of logits in RAM: {size_text(output_mib)} at its default size."
         plan.choose("batch", ubatch, why)
-    elif plan.caps.family == "ik" and "draft" in plan.settings.stages:
+    elif drafter_needs_whole_batch(plan.settings, plan.caps):
         why = "ik hands a draft model the whole prompt as one batch, and aborts if the batch is shorter."
         plan.choose("batch", max(ctx, ubatch), why)
     else:
         plan.choose(
-            "batch", max(min(2048, ctx), ubatch), "The most tokens taken in at once. It caps the micro-batch."
+            "batch",
+            max(min(DEFAULT_BATCH, ctx), ubatch),
+            "The most tokens taken in at once. It caps the micro-batch.",
         )
     why = "Prompts are computed this many tokens at a time. Larger needs more memory and seldom gains."
-    plan.choose("ubatch", min(512, ctx, plan.settings.batch or 512), why)
+    plan.choose("ubatch", min(DEFAULT_UBATCH, ctx, plan.settings.batch or ctx), why)
 
 
 _STEPS = (

@@ -10,7 +10,15 @@ from mtptune.flags.inert import inert_reason
 from mtptune.flags.memory import estimate_memory
 from mtptune.flags.placement import expert_layers
 from mtptune.flags.plan import Plan
-from mtptune.flags.resources import VRAM_RESERVE_MIB, is_unified, size_text, uses_gpu, vram_budget_mib
+from mtptune.flags.resources import (
+    VRAM_RESERVE_MIB,
+    is_unified,
+    offload_gpus,
+    size_text,
+    uses_gpu,
+    uses_rpc,
+    vram_budget_mib,
+)
 from mtptune.flags.settings import Settings
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
@@ -59,6 +67,9 @@ def choose_offload(plan: Plan) -> None:
             plan.leave_if_inert(name)
         return
     plan.leave("kv_offload", "Each layer's cache is fastest beside its weights, which is the default.")
+    if uses_rpc(plan.settings):
+        _choose_remote_layers(plan)
+        return
     if plan.settings.gpu_layers != 0:
         unified = is_unified(plan.profile, plan.caps)
         why = "the GPU shares the machine's memory" if unified else f"they fit in VRAM with {_RESERVE}"
@@ -76,6 +87,18 @@ def choose_offload(plan: Plan) -> None:
         )
         if plan.model.is_moe:
             plan.leave("cpu_moe", "The VRAM is unknown: set cpu_moe=all if the load fails.")
+
+
+def _choose_remote_layers(plan: Plan) -> None:
+    total = plan.model.n_blocks + 1
+    unknown = "The memory of the --rpc devices is unknown"
+    plan.leave("cpu_moe", f"{unknown}, so where experts go is your choice.")
+    if not plan.leave_if_inert("drafter_on") and not offload_gpus(plan.profile, plan.caps):
+        plan.choose("drafter_on", "cpu", "Each draft token would otherwise wait for the network.")
+    plan.choose("gpu_layers", total, f"Every layer. {unknown}: lower this if the load fails.")
+    if not offload_gpus(plan.profile, plan.caps) and plan.memory(gpu_layers=0).fits_ram is False:
+        count = _first(total, lambda layers: plan.memory(gpu_layers=layers).fits_ram is not False)
+        plan.choose("gpu_layers", count, f"The {count} of {total} layers for which this machine has no room.")
 
 
 def _choose_drafter_place(plan: Plan) -> None:

@@ -1,7 +1,7 @@
 """What a machine offers to one server: cores, nodes, RAM and the GPUs that the build can use."""
 
 from mtptune.flags.capabilities import Capabilities
-from mtptune.flags.effective import extra_values
+from mtptune.flags.effective import extra_values, has_extra
 from mtptune.flags.settings import Settings
 from mtptune.probe.profile import Gpu, Node, Profile
 
@@ -16,12 +16,18 @@ def offload_gpus(profile: Profile | None, caps: Capabilities) -> list[Gpu]:
     return [gpu for gpu in profile.gpus if not gpu.unified] or profile.gpus[:1]
 
 
+def uses_rpc(settings: Settings) -> bool:
+    """The engine treats other machines as GPUs, of whose memory and speed the profile says nothing."""
+    return has_extra(settings, "--rpc")
+
+
 def no_gpu_reason(settings: Settings, profile: Profile | None, caps: Capabilities) -> str | None:
     """Why nothing can be offloaded; None where a GPU is, or may be, there."""
-    if profile and not profile.gpus and not caps.gpu:
-        return "this machine has no GPU"
-    if caps.gpu is False:
-        return "this build has no GPU back end, or sees no device"
+    if not uses_rpc(settings):
+        if profile and not profile.gpus and not caps.gpu:
+            return "this machine has no GPU"
+        if caps.gpu is False:
+            return "this build has no GPU back end, or sees no device"
     if "none" in extra_values(settings, "-dev", "--device"):
         return "the device is set to none"
     return None
@@ -29,7 +35,7 @@ def no_gpu_reason(settings: Settings, profile: Profile | None, caps: Capabilitie
 
 def uses_gpu(settings: Settings, profile: Profile | None, caps: Capabilities) -> bool:
     """Layers are known to go to a GPU."""
-    seen = bool(caps.gpu or offload_gpus(profile, caps))
+    seen = bool(caps.gpu or offload_gpus(profile, caps) or uses_rpc(settings))
     return seen and settings.gpu_layers != 0 and not no_gpu_reason(settings, profile, caps)
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from mtptune.flags.catalogue import canonical, role_of
 from mtptune.flags.command import Command
+from mtptune.flags.effective import DEFAULT_BATCH, drafter_needs_whole_batch
 from mtptune.flags.review import review
 from mtptune.flags.roles import depends_on, is_about_speed
 from mtptune.flags.words import Words, joined
 from mtptune.flags.wrappers import split_prefix
 from mtptune.probe.profile import Profile
-from mtptune.sweep.moves import DEFAULT_BATCH
 from mtptune.sweep.sample import BASELINE
 from mtptune.sweep.typed import Typed
 
@@ -52,7 +52,7 @@ def take_apart(typed: Typed, profile: Profile) -> list[Part]:
             verdict, why = "kept", "mtptune does not know what else it changes."
         elif canonical(flag.words[0]) in _REUSE_FLAGS:
             verdict, why = "kept", "It matters only when prompts repeat, and none did."
-        elif not is_about_speed(flag.words[0]) or canonical(flag.words[0]) == "--rpc":
+        elif not is_about_speed(flag.words[0]):
             verdict, why = "kept", "It is not about speed alone."
         elif canonical(flag.words[0]) == canonical("-b") and _guards_drafter(typed):
             verdict, why = "kept", "With a draft model, ik aborts on a prompt longer than the batch."
@@ -65,7 +65,7 @@ def take_apart(typed: Typed, profile: Profile) -> list[Part]:
 def _guards_drafter(typed: Typed) -> bool:
     settings = typed.config(BASELINE, "").settings
     is_raised = (settings.batch or 0) > DEFAULT_BATCH
-    return typed.engine.caps.family == "ik" and "draft" in settings.stages and is_raised
+    return is_raised and drafter_needs_whole_batch(settings, typed.engine.caps)
 
 
 def goes_with(part: Part, parts: Collection[Part]) -> frozenset[Part]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from mtptune.flags.effective import DEFAULT_BATCH, DEFAULT_UBATCH
 from mtptune.flags.resources import no_gpu_reason
 from mtptune.sweep.config import Config
 from mtptune.sweep.objective import Objective
@@ -13,8 +14,6 @@ from mtptune.sweep.speculation import LONGEST_DRAFT, MODEL_DRAFTERS, SPEC_SETTIN
 
 Changes = Iterator[dict[str, Any]]
 
-DEFAULT_UBATCH = 512
-DEFAULT_BATCH = 2048
 LONGEST_NGRAM_DRAFT = 64
 LONGER_DRAFT_SHARE = 0.5  # of drafted tokens; with fewer accepted, drafts are more likely too long
 STARVED_SHARE = 0.8  # of the present bandwidth; threads that the probe saw read less cannot decode faster

@@ -2,9 +2,10 @@
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.flags.catalogue import canonical
+from mtptune.flags.catalogue import role_of
 from mtptune.flags.command import Command
 from mtptune.flags.dialect import read_settings, split_flags, without_address
+from mtptune.flags.resources import uses_rpc
 from mtptune.flags.roles import is_about_speed
 from mtptune.flags.settings import CHANGES_OUTPUT, Settings
 from mtptune.flags.words import joined
@@ -80,9 +81,12 @@ def _space(site: Site, profile: Profile, fixed: Settings) -> Space:
 def _inherited(typed: Typed) -> Settings:
     """What a rival must share with the baseline, so that it does the same job."""
     settings = typed.config(BASELINE, "").settings
-    values = {name: value for name, value in settings.given().items() if name in CHANGES_OUTPUT}
+    # Only the user knows how much the other machines can hold.
+    remote = uses_rpc(settings)
+    kept = CHANGES_OUTPUT | ({"gpu_layers", "cpu_moe"} if remote else set())
+    values = {name: value for name, value in settings.given().items() if name in kept}
     groups = split_flags(settings.extra, typed.engine.caps)
-    extra = joined(g for g in groups if not is_about_speed(g[0]) or canonical(g[0]) == "--rpc")
+    extra = joined(g for g in groups if not is_about_speed(g[0]) or (remote and role_of(g[0]) == "gpu"))
     return Settings.from_values({"ctx": typed.model.context_length} | values | {"extra": extra})
 
 

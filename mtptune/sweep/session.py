@@ -1,8 +1,8 @@
 """What every strategy works through: the budget, the samples so far, and what has been ruled out.
 
 A strategy must decide from its samples alone, the clock included. A resumed run then replays it: each trial
-that the store already holds is answered from there, and the first one that it lacks is launched. Several hosts
-work the same way: they fill the store with the trials that the strategy expects, and it then replays those.
+that the store already holds is answered from there, and the first one that it lacks is launched. Several
+hosts work the same way: they fill the store with the trials that the strategy expects, and it replays those.
 """
 
 from collections import defaultdict

@@ -63,9 +63,7 @@ def test_like_hosts_share_one_search_with_their_own_files(cli, cluster, server_p
 def test_a_fast_host_does_not_flatter_the_rivals_that_it_ran(cluster, model, tmp_path):
     rule = ("-ub 128", {"speed": 1.2})
     cluster.add(A, **on_path(fake(tmp_path / "a", rule)))
-    cluster.add(
-        B, **on_path(fake(tmp_path / "b", rule, ("-m", {"speed": 2}), ("-ub 64", "crash_in_request")))
-    )
+    cluster.add(B, **on_path(fake(tmp_path / "b", rule, ("-m", {"speed": 2}))))
     grid = write_grid(tmp_path, "ubatch: [96, 128, 192, 256, 384]")
     (machine,) = finished(start(*sweep_args(cluster, model, tmp_path, "--grid", grid)))
     best = machine["result"]["best"]

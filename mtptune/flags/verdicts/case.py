@@ -91,7 +91,8 @@ class Case:
 
     @property
     def no_gpu(self) -> str | None:
-        devices = Settings(extra=("-dev", self.flags.value("-dev") or ""))
+        remote = ("--rpc", "") if "--rpc" in self.flags else ()
+        devices = Settings(extra=(*remote, "-dev", self.flags.value("-dev") or ""))
         return no_gpu_reason(devices, self.profile, self.caps)
 
     @property

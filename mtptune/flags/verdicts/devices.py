@@ -42,7 +42,7 @@ def _gpu_count(case: Case) -> int | None:
 def _judge_split_mode(case: Case) -> None:
     mode, count = case.flags.value("-sm"), _gpu_count(case)
     graph = case.ik and mode in ("graph", "attn")
-    if graph and (case.no_gpu or count == 1) and "--rpc" not in case.flags:
+    if graph and (case.no_gpu or count == 1):
         why = f"{case.no_gpu or 'there is one GPU'}, and ik refuses to load most models with fewer than two"
         sure = not (case.no_gpu and case.doubts_no_gpu)
         for item in case.named("-sm"):
@@ -60,8 +60,6 @@ def _judge_split_mode(case: Case) -> None:
 
 
 def _judge_without_gpu(case: Case, reason: str) -> None:
-    if "--rpc" in case.flags:  # the devices are on other machines
-        return
     for item in [*case.with_role("gpu"), *case.named(*_DRAFTER_PLACE)]:
         if item.name == "--device" and item.value == "none":
             item.judge("active", "keeps all work on the CPU, even large batches")

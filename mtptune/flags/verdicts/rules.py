@@ -3,6 +3,7 @@
 import ipaddress
 
 from mtptune.flags.catalogue import canonical
+from mtptune.flags.effective import DEFAULT_BATCH
 from mtptune.flags.inert import inert_reason
 from mtptune.flags.resources import size_text
 from mtptune.flags.verdicts.case import Case, Item
@@ -72,12 +73,7 @@ def judge_settings(case: Case) -> None:
     # Where the machine is in doubt, it is asked second, and what it alone makes inert is kept.
     for profile in (None, case.profile):
         for name, flags in _SETTING_FLAGS.items():
-            needs_gpu = name in ("cpu_moe", "kv_offload") and "--rpc" in case.flags
-            if (
-                case.named(*flags)
-                and not needs_gpu
-                and (why := inert_reason(name, settings, case.model, profile, case.caps))
-            ):
+            if case.named(*flags) and (why := inert_reason(name, settings, case.model, profile, case.caps)):
                 case.inert(why, *flags, sure=profile is None or not case.elsewhere)
 
 
@@ -112,7 +108,7 @@ def judge_host(case: Case) -> None:
     if off := next((flag for flag in ("-rtr", "--no-mmap") if flag in flags), None):
         case.inert(f"it acts on a mapped file, and {off} turns mmap off", "-thp")
     case.inert("ik no longer acts on it", "--rope-cache")
-    if (flags.integer("-ub") or 0) > (batch := flags.integer("-b") or 2048):
+    if (flags.integer("-ub") or 0) > (batch := flags.integer("-b") or DEFAULT_BATCH):
         message = f"-ub {flags.value('-ub')} is cut to the batch size, {batch}."
         case.report("ubatch-above-batch", "warning", message, "Raise -b to at least the same.")
     for item in case.named("-t", "-tb"):
