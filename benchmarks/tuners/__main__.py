@@ -7,8 +7,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.tuners import sampling, steps, table
-from benchmarks.tuners.cases import ENGINES, MODELS, Case
-from mtptune.demo.models import sample_model
+from benchmarks.tuners.cases import ENGINES, MODELS, Case, model_file
 from mtptune.launch.install import install_native
 from mtptune.launch.registry import find_engine
 from mtptune.probe.machine import current_profile
@@ -32,11 +31,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=6, help="of the last timing")
     args = parser.parse_args()
 
-    native = install_native().path
+    out, native = args.out.absolute(), install_native().path
     servers = {"ik": find_engine(args.ik).path, "native": native}
     current_profile()  # measured once on a machine, so it is no part of a sweep's time
     cases = [
-        Case(engine, servers[engine], native.parent, sample_model(model), args.out.absolute(), args.rounds)
+        Case(engine, servers[engine], native.parent, model_file(model, native.parent, out), out, args.rounds)
         for model in args.models
         for engine in args.engines
     ]

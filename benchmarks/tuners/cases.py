@@ -1,5 +1,6 @@
 """The work that every tuner is given."""
 
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ CONTEXT_TOKENS = 2048
 _SWITCH = ["on", "off"]
 _WITH_DRAFTER = {
     "spec": ["none", "ngram", "draft", "ngram+draft"],
-    "draft_len": [2, 4, 6, 8, 16],
+    "draft_len": [2, 3, 4, 6, 16],
     "draft_p_min": [0, 0.75],
 }
 # Two kinds that the search never tries are here, so that the grid can show what that costs.
@@ -24,6 +25,19 @@ _WITHOUT_DRAFTER = {
     "draft_len": [4, 8, 16, 32],
     "threads": [1, 2],
 }
+
+
+def model_file(name, native_bin, out):
+    """The dense model in four bits, as most people run one. That also halves the time of its grids."""
+    if name not in DRAFTERS:
+        return sample_model(name)
+    path, partial = out / f"{name}.gguf", out / "partial.gguf"
+    if not path.exists():
+        out.mkdir(parents=True, exist_ok=True)
+        quantize = [native_bin / "llama-quantize", "--allow-requantize", sample_model(name), partial, "Q4_0"]
+        subprocess.run(quantize, check=True, capture_output=True)
+        partial.rename(path)
+    return path
 
 
 @dataclass(frozen=True)
@@ -52,9 +66,10 @@ class Case:
 
     @property
     def grid(self):
-        """Mainline has no repacked form of these models on x86, so its grid varies mmap instead."""
-        loading = "repack" if self.engine == "ik" else "mmap"
-        drafting = _WITH_DRAFTER if self.model.stem in DRAFTERS else _WITHOUT_DRAFTER
+        """Mainline has no repacked form of Q8_0 on x86, so there the grid varies mmap instead."""
+        drafts = self.model.stem in DRAFTERS
+        loading = "repack" if drafts or self.engine == "ik" else "mmap"
+        drafting = _WITH_DRAFTER if drafts else _WITHOUT_DRAFTER
         return drafting | {loading: _SWITCH, "flash_attn": _SWITCH}
 
     def command(self, flags):
