@@ -10,7 +10,7 @@ import time
 from benchmarks.tuners import packaged, replay
 from benchmarks.tuners.cases import TOKENS, WORKLOADS
 from mtptune.sweep.prompts.builtin import builtin_prompt
-from mtptune.sweep.run import load_run
+from mtptune.sweep.run import load_run, read_samples
 
 WORK = ("--tokens", TOKENS, "--workload", ",".join(WORKLOADS))
 SUBJECTS = 32  # of each built-in workload; searches begin at the first, and the last timing at the last
@@ -54,13 +54,15 @@ def sweep(case):
 
 def picks(case):
     """In the order of the last timing, where the sweep stands beside those that it must match."""
-    whole, swept = (load_run(case.folder / name) for name in ("grid", "sweep"))
+    swept = load_run(case.folder / "sweep")
     found = {"defaults": _pick(case.command([]), 0, 0)}
     found["flags"] = _pick(json.loads(mtptune("flags", *case.subject, "--json"))["argv"], 0, 0)
-    for name in replay.SAMPLERS:
-        found[name] = replay.typical_pick(name, whole, swept.result.launches)
-    # The grid's leader, even if its own confirmation was too short to prove it.
-    found["grid"] = _pick(whole.result.comparisons[0].argv, whole.result.launches, whole.result.seconds)
+    if (case.folder / "grid" / "result.json").exists():
+        whole = load_run(case.folder / "grid")
+        for name in replay.SAMPLERS:
+            found[name] = replay.typical_pick(name, whole, swept.result.launches)
+        # The grid's leader, even if its own confirmation was too short to prove it.
+        found["grid"] = _pick(whole.result.comparisons[0].argv, whole.result.launches, whole.result.seconds)
     wall_s = json.loads((case.folder / "clock.json").read_text())["wall_s"]
     found["sweep"] = _pick(swept.result.best.argv, swept.result.launches, wall_s)
     for name in packaged.PEERS:
@@ -79,7 +81,7 @@ def retime(case):
     found = picks(case)
     (case.folder / "picks.json").write_text(json.dumps(found, indent=2))
     unseen = [(name, SUBJECTS - 1 - index) for index in range(case.rounds) for name in WORKLOADS]
-    seen = {sample.prompt for name in ("grid", "sweep") for sample in load_run(case.folder / name).samples}
+    seen = {sample.prompt for name in ("grid", "sweep") for sample in read_samples(case.folder / name)[0]}
     if seen & {f"{name}-{number}" for name, number in unseen}:
         sys.exit("A search has seen prompts of the last timing. Ask for fewer --rounds.")
     lines = (json.dumps({"workload": name, "prompt": builtin_prompt(name, n)}) for name, n in unseen)

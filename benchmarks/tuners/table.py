@@ -53,10 +53,10 @@ def column(case):
     for name, pick in list(picks.items())[1:]:
         cost = f"; {pick['launches']} launches, {pick['seconds'] / 60:.1f} min" if pick["launches"] else ""
         cells[f"{name} over defaults"] = timing.cell(name, "defaults") + cost
-    cells["Sweep over the grid's best"] = timing.cell("sweep", "grid")
-    cells["Sweep's launches over the grid's"] = (
-        f"{picks['sweep']['launches'] / picks['grid']['launches']:.2f}"
-    )
+    if "grid" in picks:
+        cells["Sweep over the grid's best"] = timing.cell("sweep", "grid")
+        share = picks["sweep"]["launches"] / picks["grid"]["launches"]
+        cells["Sweep's launches over the grid's"] = f"{share:.2f}"
     for workload in WORKLOADS:
         cells[f"Sweep over the best peer, {workload}"] = timing.cell(
             "sweep", timing.best_peer(workload), workload
@@ -81,5 +81,5 @@ def markdown(cases):
     columns = [column(case) for case in cases]
     names = dict.fromkeys(name for cells in columns for name in cells)
     rows = [["", *(case.name for case in cases)], ["---"] * (1 + len(cases))]
-    rows += [[name, *(cells.get(name, "") for cells in columns)] for name in names]
+    rows += [[name, *(cells.get(name, "not run") for cells in columns)] for name in names]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

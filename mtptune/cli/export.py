@@ -53,9 +53,9 @@ def command(
     import sys
 
     from mtptune.cli.output import err, print_findings, print_json, print_line
+    from mtptune.deploy.winner import read_winner
     from mtptune.report.exports.export import export, save
     from mtptune.sweep.run import load_run
-    from mtptune.sweep.winner import read_winner
 
     made = export(read_winner(load_run(folder), workload), format_.value, name=name, host=host, port=port)
     output = None if output == Path("-") else output

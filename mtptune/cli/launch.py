@@ -39,10 +39,10 @@ def command(
     """Start a run's winner, or the proposal for a model, and say which flags took effect."""
     from mtptune.cli.output import err, print_findings, print_line
     from mtptune.core.errors import InputError
+    from mtptune.deploy.deployment import of_model, of_run
     from mtptune.flags.dialect import without_address
     from mtptune.flags.settings import Settings
     from mtptune.launch.serve import check_address, exposure, has_key, serve
-    from mtptune.sweep.deployment import of_model, of_run
 
     args = engine_args or []
     if not os.path.exists(source):  # noqa: PTH110 (never raises)

@@ -20,8 +20,8 @@ def command(
     import shlex
 
     from mtptune.cli.output import print_findings, print_json, print_line
+    from mtptune.deploy.sharing import share
     from mtptune.sweep.run import load_run
-    from mtptune.sweep.shared import share
 
     done = share(load_run(folder), output)
     if as_json:

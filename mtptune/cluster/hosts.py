@@ -21,7 +21,8 @@ from mtptune.core.findings import Finding
 from mtptune.sweep.config import Trial
 from mtptune.sweep.job import Job
 from mtptune.sweep.launcher import HostLostError
-from mtptune.sweep.runner import Record, Runner, Waits, log_name
+from mtptune.sweep.run import log_name
+from mtptune.sweep.runner import Record, Runner, Waits
 from mtptune.sweep.sample import Sample
 
 LOOK_S = 3.0  # longer than a beat, so it is silence that makes us ask the scheduler

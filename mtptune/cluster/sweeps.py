@@ -106,7 +106,7 @@ def _as_recorded(site: Site, header: Header) -> Site:
 
 
 def _new_folder(out: Path, site: Site, taken: set[Path]) -> Path:
-    cpu = re.sub(r"\((r|tm)\)|\bcpu\b|processor|@.*", "", (site.machine.profile.cpu.model or "").lower())
+    cpu = (site.machine.profile.cpu.model or "").lower()
     name = "-".join(re.findall(r"[a-z0-9]+", cpu))[:40] or "machine"
     names = (out / (name if number == 1 else f"{name}-{number}") for number in count(1))
     return next(path for path in names if path not in taken)

@@ -1,7 +1,8 @@
 """Something worth telling the user, with what to do about it."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 Severity = Literal["error", "warning", "note"]
 
@@ -15,3 +16,16 @@ class Finding:
 
     def to_json(self) -> dict[str, str | None]:
         return asdict(self)
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+
+
+def merge_findings(*sources: Iterable[Finding]) -> tuple[Finding, ...]:
+    """The gravest first. Where two sources have the same id, the first is kept."""
+    merged: list[Finding] = []
+    for source in sources:
+        seen = {finding.id for finding in merged}
+        merged += dict.fromkeys(finding for finding in source if finding.id not in seen)
+    return tuple(gravest_first(merged))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from mtptune.core.findings import Finding
+from mtptune.core.findings import Finding, gravest_first
 from mtptune.flags import hazards_host, hazards_memory, hazards_model
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.effective import with_overrides
@@ -16,7 +16,6 @@ _CHECKS: tuple[Callable[[Situation], Iterator[Finding]], ...] = (
     *hazards_memory.CHECKS,
     *hazards_host.CHECKS,
 )
-_ORDER = ("error", "warning", "note")
 
 
 def hazards(
@@ -28,5 +27,4 @@ def hazards(
 ) -> list[Finding]:
     """The gravest first."""
     situation = Situation(settings, model and with_overrides(model, settings), profile, caps, draft)
-    findings = [finding for check in _CHECKS for finding in check(situation)]
-    return sorted(findings, key=lambda finding: _ORDER.index(finding.severity))
+    return gravest_first(finding for check in _CHECKS for finding in check(situation))

@@ -10,6 +10,7 @@ from mtptune.flags.placement import drafts_from_file
 from mtptune.flags.resources import is_unified, no_gpu_reason
 from mtptune.flags.situation import Situation
 from mtptune.flags.speculation import break_even_acceptance
+from mtptune.flags.stages import drafts_unasked
 from mtptune.model.drafter import drafter_problem
 from mtptune.model.info import SPECIAL_DRAFTERS
 from mtptune.model.tensor_types import BY_NAME
@@ -74,7 +75,7 @@ def _drafter_file(case: Situation) -> Iterator[Finding]:
     if model and (problem := drafter_problem(model, draft)):
         message = f"{draft.path.name} cannot draft for this model: {problem}."
         yield Finding("drafter-mismatch", "error", message, "Use a drafter of the model's own family.")
-    implied = settings.spec is None and case.caps.dialect in ("ik-june", "mainline-9222")
+    implied = settings.spec is None and drafts_unasked(case.caps)
     if model and model.has_mtp and draft.is_mtp_drafter:
         message = f"The model has an MTP head of its own, so {draft.path.name} is not needed."
         yield Finding("drafter-unused", "note", message, "Leave the file out.")

@@ -8,7 +8,7 @@ from mtptune.flags.effective import IK_MLA_ARCHS, NO_FLASH_ATTN_ARCHS
 from mtptune.flags.placement import place
 from mtptune.flags.repack import merge_obstacle, pinned_outranks_repack, repackable
 from mtptune.flags.resources import no_gpu_reason
-from mtptune.flags.settings import Settings
+from mtptune.flags.settings import LOOKUP_KINDS, Settings
 from mtptune.model.drafter import drafter_problem
 from mtptune.model.info import ASSISTANT_ARCHS, SPECIAL_DRAFTERS, ModelInfo
 from mtptune.probe.profile import Profile
@@ -157,7 +157,7 @@ def _draft_len(case: _Case) -> str | None:
 
 def _no_drafter(case: _Case) -> str | None:
     stages = case.settings.stages
-    if stages and all(stage.startswith(("ngram", "suffix")) for stage in stages):
+    if stages and all(stage.startswith(LOOKUP_KINDS) for stage in stages):
         return "n-gram speculation runs no model"
     return _draft_len(case)
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.effective import extra_values
+from mtptune.flags.overrides import read_rules
 from mtptune.flags.resources import uses_gpu
-from mtptune.flags.settings import Settings
+from mtptune.flags.settings import LOOKUP_KINDS, Settings
 from mtptune.model.info import ModelInfo, Tensor
 from mtptune.probe.profile import Profile
 
@@ -35,7 +36,7 @@ def drafts_from_file(settings: Settings, model: ModelInfo | None, draft: ModelIn
         return False
     if draft.is_mtp_drafter:
         return "mtp" in settings.stages and not (model and model.has_mtp)
-    return any(stage != "mtp" and not stage.startswith(("ngram", "suffix")) for stage in settings.stages)
+    return any(stage != "mtp" and not stage.startswith(LOOKUP_KINDS) for stage in settings.stages)
 
 
 def drafts_from_head(settings: Settings, model: ModelInfo) -> bool:
@@ -114,15 +115,8 @@ def _head_part_in_ram(tensor: Tensor, settings: Settings, model: ModelInfo, caps
 
 
 def _override_rules(settings: Settings) -> list[tuple[re.Pattern[str], bool]]:
-    """Each -ot pattern, and whether it names a GPU. The engine refuses a pattern that does not compile."""
-    rules = []
-    for value in extra_values(settings, "-ot", "--override-tensor"):
-        for rule in value.split(","):
-            pattern, _, device = rule.rpartition("=")
-            try:
-                rules.append(
-                    (re.compile(pattern), not (device.startswith("CPU") or device.endswith("_Host")))
-                )
-            except (re.error, OverflowError, RecursionError):
-                continue
-    return rules
+    """Each usable -ot pattern, and whether it names a GPU."""
+    rules = (
+        rule for value in extra_values(settings, "-ot", "--override-tensor") for rule in read_rules(value)
+    )
+    return [(rule.regex, not rule.to_host) for rule in rules if rule.regex]

@@ -19,7 +19,7 @@ from mtptune.flags.plan import Plan, sentence
 from mtptune.flags.propose_gpu import DrafterPlace, choose_gpu_batch, choose_offload, drafter_places
 from mtptune.flags.propose_host import choose_loading, choose_numa, choose_threads
 from mtptune.flags.resources import size_text
-from mtptune.flags.settings import Settings
+from mtptune.flags.settings import LOOKUP_KINDS, Settings
 from mtptune.flags.speculation import best_draft_len
 from mtptune.model.drafter import check_drafter
 from mtptune.model.info import ModelInfo
@@ -187,7 +187,7 @@ def _choose_draft_length(plan: Plan) -> None:
         plan.leave_if_inert("draft_p_min")
         return
     drafter = plan.settings.stages[-1]
-    if drafter.startswith(("ngram", "suffix")):
+    if drafter.startswith(LOOKUP_KINDS):
         plan.leave_if_inert("draft_p_min")
         plan.choose(
             "draft_len", _NGRAM_DRAFT_LEN, "An n-gram draft is free to make, but a wrong one must be checked."

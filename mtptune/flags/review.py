@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from mtptune.core.findings import Finding
+from mtptune.core.findings import Finding, merge_findings
 from mtptune.flags.capabilities import Capabilities, of_dialect
 from mtptune.flags.catalogue import canonical, looks_like_flag, meanings, plain
 from mtptune.flags.command import Command
@@ -91,7 +91,7 @@ def review(
             FlagReview(_as_typed(i), i.typed, i.verdict or "unknown", _reason(i)) for i in items if i.typed
         ],
         command=replace(server, args=joined(group for item in items for group in item.corrected)),
-        findings=consequences.merge_findings(_summary(refused, case), found, case.findings),
+        findings=merge_findings(_summary(refused, case), found, case.findings),
         asked=replace(server, args=joined(_asked(case))),
         settings=case.settings,
     )

@@ -15,6 +15,9 @@ KvType = Literal["f32", "f16", "bf16", "q8_0", "q6_0", "q5_1", "q5_0", "q4_1", "
 # These change what the model writes or how much it can read, so a search never varies them unasked.
 CHANGES_OUTPUT = frozenset({"ctx", "kv_type", "slots", "extra"})
 
+# Kinds of speculation whose names start so draft from the text so far, with no model.
+LOOKUP_KINDS = ("ngram", "suffix")
+
 _SWITCHES = frozenset({"merge_up_gate", "mlock", "mmap", "repack", "flash_attn", "kv_offload"})
 _OFF = {"spec": "none", "numa": "off", "cpu_moe": 0}
 

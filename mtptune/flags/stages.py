@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from mtptune.flags.capabilities import Capabilities, neutral_spec_name
 from mtptune.flags.catalogue import canonical
+from mtptune.flags.settings import LOOKUP_KINDS
 from mtptune.flags.words import Flags, Words, as_integer
 
 # Mainline discards an ngram-mod draft shorter than this unless it is told otherwise.
@@ -40,7 +41,7 @@ class Stage:
     @property
     def uses_model(self) -> bool:
         """It drafts with weights, not from the text so far."""
-        return not self.kind.startswith(("ngram", "suffix"))
+        return not self.kind.startswith(LOOKUP_KINDS)
 
     @property
     def needs_file(self) -> bool:
@@ -85,7 +86,7 @@ def option_of(flag: str, stages: list[Stage]) -> list[tuple[Stage, str]]:
 
 
 def _means_something(stage: Stage, key: str) -> bool:
-    if key.startswith(("ngram", "suffix")):
+    if key.startswith(LOOKUP_KINDS):
         return stage.kind.startswith(key.partition("_")[0])
     return stage.uses_model or key != "p_min"
 

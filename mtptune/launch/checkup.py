@@ -9,7 +9,7 @@ from typing import Any
 
 from mtptune.core.errors import InputError
 from mtptune.core.files import home
-from mtptune.core.findings import Finding
+from mtptune.core.findings import Finding, merge_findings
 from mtptune.core.progress import Progress, silent
 from mtptune.core.secrets import is_secret
 from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
@@ -18,7 +18,6 @@ from mtptune.flags.quoting import write_command
 from mtptune.flags.review import Review, guess_family, review
 from mtptune.flags.settings import Settings
 from mtptune.flags.shell import Pasted, guess_shell, read_pasted
-from mtptune.flags.verdicts.consequences import merge_findings
 from mtptune.flags.words import Flags, split_flags
 from mtptune.launch.engine import Engine
 from mtptune.launch.registry import find_capabilities, find_engine, list_engines, merit

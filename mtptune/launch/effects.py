@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mtptune.core.findings import Finding
-from mtptune.flags.settings import Settings
+from mtptune.flags.settings import LOOKUP_KINDS, Settings
 from mtptune.launch.log import drafts, weights_mib
 
 Facts = Mapping[str, Any]
@@ -159,7 +159,7 @@ def _spec(asked: str, facts: Facts) -> Verdict:
         return False, "the engine started no speculator"
     if drafted is None:
         return None, "no request has had the chance to draft"
-    if all(stage.startswith(("ngram", "suffix")) for stage in asked.split("+")):
+    if all(stage.startswith(LOOKUP_KINDS) for stage in asked.split("+")):
         return None, "nothing was drafted, but n-grams draft only where text repeats"
     return False, "nothing was drafted"
 

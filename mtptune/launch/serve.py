@@ -1,6 +1,5 @@
 """A server for real use: it stays up, takes our signals, and its exit code becomes ours."""
 
-import ipaddress
 import os
 import re
 import signal
@@ -13,6 +12,7 @@ from typing import Any
 from mtptune.core.errors import InputError
 from mtptune.core.files import home
 from mtptune.core.findings import Finding
+from mtptune.core.loopback import is_loopback
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.catalogue import looks_like_flag
 from mtptune.flags.command import Command
@@ -68,18 +68,11 @@ def has_key(command: Command) -> bool:
     return bool(address.key_of(command, address.environment(command.env, keep_protection=True)))
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def exposure(host: str | None, *, has_key: bool) -> list[Finding]:
     if host is None or is_loopback(host) or has_key:
         return []
     message = f"On {host}, anyone who can reach this machine can use the server."
-    return [Finding("open-to-network", "warning", message, "Give the engine --api-key-file FILE.")]
+    return [Finding("open-server", "warning", message, "Give the engine --api-key-file FILE.")]
 
 
 def with_engine_args(command: Command, args: Sequence[str]) -> Command:

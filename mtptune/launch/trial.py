@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mtptune.core.findings import Finding
+from mtptune.core.findings import Finding, merge_findings
 from mtptune.core.text import read_text
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.catalogue import canonical, role_of
 from mtptune.flags.command import Command
 from mtptune.flags.settings import Settings
-from mtptune.flags.verdicts.consequences import merge_findings
 from mtptune.flags.words import joined, split_flags
 from mtptune.flags.wrappers import only_pins, program_name, split_prefix
 from mtptune.launch.diagnose import log_findings

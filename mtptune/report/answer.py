@@ -1,6 +1,6 @@
 """The top of a report: what to run, what it gains, and how sure that is."""
 
-from mtptune.core.findings import Finding
+from mtptune.core.findings import Finding, gravest_first
 from mtptune.report import wording as say
 from mtptune.report.document import (
     Block,
@@ -28,10 +28,7 @@ def answer(view: View) -> Section | None:
     result = view.run.result
     blocks = _concluded(view, result) if result else _so_far(view)
     # A warning about the measurement belongs beside the figure that it puts in doubt.
-    urgent = sorted(
-        (finding for finding in findings(view) if finding.severity != "note"),
-        key=lambda finding: finding.severity != "error",
-    )
+    urgent = gravest_first(finding for finding in findings(view) if finding.severity != "note")
     return section("", *blocks, Notices(urgent) if urgent else None)
 
 

@@ -8,6 +8,7 @@ from mtptune.report import wording as say
 from mtptune.report.document import Notices, Paragraph, Section, Terms, aside, section
 from mtptune.report.outcomes import left_out
 from mtptune.report.view import View, name_of
+from mtptune.sweep.run import log_name
 from mtptune.sweep.sample import Sample, grouped
 
 
@@ -19,7 +20,7 @@ def failed_groups(view: View) -> list[list[Sample]]:
 
 
 def log_of(sample: Sample) -> str | None:
-    return None if sample.launch is None else f"logs/{sample.launch:03d}.log"
+    return None if sample.launch is None else f"logs/{log_name(sample.launch)}"
 
 
 def void_reasons(view: View) -> Counter[str]:
@@ -68,6 +69,8 @@ def setup(view: View) -> Section | None:
         where = "Machine" if header.engines else "Timed from"  # a running server may be anywhere
         items += [(where, machine_words(header.profile)), ("Started", header.started or "")]
         items += [("Environment", " ".join(f"{name}={value}" for name, value in header.environment.items()))]
+    if hosts := {sample.host for sample in view.run.samples} - {None}:
+        items.append(("Hosts", f"{len(hosts)} of this kind; each comparison is within one"))
     tokens = view.request.get("tokens")
     length = f", up to {tokens} tokens an answer" if tokens else ""
     items.append(("Workloads", say.listed(view.workloads, glue=", ") + length * bool(view.workloads)))

@@ -8,6 +8,7 @@ from mtptune.flags.command import Command
 from mtptune.flags.effective import DEFAULT_BATCH, drafter_needs_whole_batch
 from mtptune.flags.review import review
 from mtptune.flags.roles import depends_on, is_about_speed
+from mtptune.flags.settings import LOOKUP_KINDS
 from mtptune.flags.words import Words, joined
 from mtptune.flags.wrappers import split_prefix
 from mtptune.probe.profile import Profile
@@ -83,9 +84,7 @@ def goes_with(part: Part, parts: Collection[Part]) -> frozenset[Part]:
 
 def _is_ngram(part: Part) -> bool:
     value = "".join(part.words[1:]).partition(":")[0]
-    return part.name == "--spec-type" and all(
-        kind.startswith(("ngram", "suffix")) for kind in value.split(",")
-    )
+    return part.name == "--spec-type" and all(kind.startswith(LOOKUP_KINDS) for kind in value.split(","))
 
 
 def _uses_file(part: Part) -> bool:

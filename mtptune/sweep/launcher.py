@@ -83,7 +83,7 @@ class Launcher:
         """Launch what the store lacks for each heat to be whole on some host."""
         batch = _Batch(self, heats, orders)
         if isinstance(self._where, Runner):
-            for heat in heats:
+            for heat in batch.unfinished():
                 batch.run(heat, None, self._where)
         else:
             batch.share_out(self._where)
@@ -108,6 +108,9 @@ class _Batch:
     heats: Sequence[Heat]
     orders: Orders
 
+    def unfinished(self) -> list[Heat]:
+        return [heat for heat in self.heats if not self._is_whole(heat)]
+
     def run(self, heat: Heat, host: str | None, runner: Runner) -> None:
         def in_time() -> bool:
             return self._spent_s() < self.orders.left_s
@@ -118,7 +121,7 @@ class _Batch:
 
     def share_out(self, hosts: Hosts) -> None:
         """One heat at a time on each host. A heat whose host is lost begins again on another."""
-        waiting = [heat for heat in self.heats if not self._is_whole(heat)]
+        waiting = self.unfinished()
         running: dict[Future[None], tuple[Heat, str]] = {}
         with ThreadPoolExecutor(len(self.heats) or 1) as pool:
             try:

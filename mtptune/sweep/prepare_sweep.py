@@ -20,8 +20,8 @@ from mtptune.sweep.prompts.builtin import WORKLOADS
 from mtptune.sweep.request import Request
 from mtptune.sweep.sample import BASELINE
 from mtptune.sweep.search import Search
+from mtptune.sweep.seeds import seeds
 from mtptune.sweep.session import Limits
-from mtptune.sweep.shared import seeds
 from mtptune.sweep.site import Site, read_site
 from mtptune.sweep.space import Space
 from mtptune.sweep.sweep_options import SweepOptions

@@ -47,6 +47,10 @@ def load_run(folder: Path) -> Run:
     return Run(folder, header, samples, result, damage)
 
 
+def log_name(launch: int) -> str:
+    return f"{launch:03}.log"
+
+
 def to_json(record: BaseModel, *, indent: int | None = None) -> str:
     # Python's encoder, because a path that is not valid UTF-8 must survive too.
     return json.dumps(record.model_dump(), indent=indent) + ("\n" if indent else "")

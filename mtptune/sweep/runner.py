@@ -13,6 +13,7 @@ from mtptune.launch.failure import ServerError
 from mtptune.launch.sampler import Sampler, Usage
 from mtptune.launch.server import Server
 from mtptune.sweep.config import Ask, Config, Trial
+from mtptune.sweep.run import log_name
 from mtptune.sweep.sample import Sample
 from mtptune.sweep.sampling import GREEDY
 from mtptune.sweep.speculation import MODEL_DRAFTERS
@@ -46,10 +47,6 @@ class Waits:
 
     def for_prompt(self, tokens: int) -> float:
         return max(self.answer_s, SLOWNESS * tokens / self.prefill_tps if self.prefill_tps else 0)
-
-
-def log_name(launch: int) -> str:
-    return f"{launch:03}.log"
 
 
 @runtime_checkable

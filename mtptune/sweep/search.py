@@ -23,6 +23,7 @@ START = "start"
 SPECULATION = "speculation"
 SETTINGS = "settings"
 MOST_PASSES = 3
+FIRST_WEIGHT = 0.5  # of the launch that singled a change out, which luck is likelier to have helped
 LADDER_SHARE = 0.3  # of the time left for searching
 SPECULATION_SHARE = 0.65
 CHANGE_VERDICTS = {"faster": "helps", "slower": "hurts"}
@@ -165,7 +166,7 @@ class Search:
                 break
             before, leader = leader, self._lead(self._adopt(standings, list(helped.values()), end_s))
             met.add(leader)
-            moved = {name for name, config in helped.items() if standings.clearly_helps(config)}
+            moved = {name for name, config in helped.items() if getattr(leader.settings, name, None) != getattr(before.settings, name, None)}
             open_choices = None if leader.engine != before.engine else moved & set(STEPWISE)
             if leader == before:
                 break
@@ -184,7 +185,8 @@ class Search:
             return best
         again = race(session, f"{standings.stage}-again", old, [[together]], until_s=end_s, rounds=1)
         gain = again.gain(together)
-        if gain and gain.mean > 0 and not session.is_out(together):
+        first = standings.gain(best)
+        if gain and first and gain.mean + FIRST_WEIGHT * first.mean > 0 and not session.is_out(together):
             return together
         is_unrefuted = gain is None or together != best or standings.is_sure(best)
         return best if is_unrefuted and standings.clearly_helps(best) and not session.is_out(best) else old

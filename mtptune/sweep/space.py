@@ -12,7 +12,7 @@ from mtptune.flags.hazards import hazards
 from mtptune.flags.inert import inert_reason
 from mtptune.flags.memory import estimate_memory
 from mtptune.flags.propose import propose
-from mtptune.flags.settings import Settings
+from mtptune.flags.settings import LOOKUP_KINDS, Settings
 from mtptune.flags.words import joined
 from mtptune.launch.engine import Engine
 from mtptune.model.info import ModelInfo
@@ -147,6 +147,6 @@ def engine_of(config: Config) -> Engine:
 def without_idle_drafting(settings: Settings) -> Settings:
     if not settings.stages:
         return settings.replace(**dict.fromkeys(("draft_len", *_DRAFTER_SETTINGS)))
-    if all(stage.startswith(("ngram", "suffix")) for stage in settings.stages):
+    if all(stage.startswith(LOOKUP_KINDS) for stage in settings.stages):
         return settings.replace(**dict.fromkeys(_DRAFTER_SETTINGS))
     return settings

@@ -51,7 +51,7 @@ def entry(samples: list[Sample], gain: Estimate | None = None, *, is_baseline: b
         **speed_fields(timed),
         **gains,
         verdict=verdict,
-        rounds=len(gain.logs) if gain else len({sample.trial for sample in timed}),
+        rounds=len(gain.logs) if gain else len({(sample.trial, sample.host) for sample in timed}),
     )
 
 

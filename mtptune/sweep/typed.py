@@ -75,11 +75,7 @@ def read_typed(
     # Whole paths, so that the result runs from any folder.
     paths = {canonical("-m"): model, canonical("-md"): draft}
     groups = [(g[0], str(info.path)) if (info := paths.get(canonical(g[0]))) else g for g in flags.groups]
-    env = {
-        name: value
-        for name, value in command.env.items()
-        if not is_secret(name) and not name.startswith(_ADDRESS_VARIABLES)
-    }
+    env = {n: v for n, v in command.env.items() if not (is_secret(n) or n.startswith(_ADDRESS_VARIABLES))}
     command = replace(command, program=str(build.path), args=joined(groups), env=env)
     return _accepted(Typed(build, command, model, draft, ()))
 

@@ -14,6 +14,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from mtptune.deploy.winner import read_winner
 from mtptune.flags.dialect import render
 from mtptune.flags.settings import Settings
 from mtptune.launch.engine import inspect_engine
@@ -21,7 +22,6 @@ from mtptune.model.reader import read_model
 from mtptune.probe.profiles import load_profile
 from mtptune.report.exports.export import export
 from mtptune.sweep.run import load_run
-from mtptune.sweep.winner import read_winner
 from tests.deploy.serving import await_health, chat, needs, running
 
 FORMATS = ["sh", "systemd", "llama-swap", "preset"]
@@ -324,8 +324,8 @@ def test_a_host_is_one_word(cli, make_run, host):
 
 def test_an_open_address_and_far_reaching_flags_are_pointed_out(cli, make_run):
     outcome = cli("export", make_run([*PLAIN, "--tools", "all"]), "--host", "0.0.0.0", "--json")
-    assert {"open-to-network", "flag-reaches-out", "file-missing"} <= ids(outcome)
-    assert "open-to-network" not in ids(cli("export", make_run(PLAIN), "--host", "::1", "--json"))
+    assert {"open-server", "flag-reaches-out", "file-missing"} <= ids(outcome)
+    assert "open-server" not in ids(cli("export", make_run(PLAIN), "--host", "::1", "--json"))
 
 
 def test_export_does_not_depend_on_this_machine(cli, make_run):

@@ -12,7 +12,7 @@ from mtptune.flags.settings import CHANGES_OUTPUT
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
 from mtptune.probe.profiles import bundled_profiles, load_profile, read_profile
-from mtptune.sweep.shared import seeds
+from mtptune.sweep.seeds import seeds
 
 ARGV = ["/home/alice/llama-server", "-m", "/home/alice/m.gguf"]
 MODEL = ModelInfo(Path("/m.gguf"), 4 << 30, "f00d", (), {"general.architecture": "llama"})

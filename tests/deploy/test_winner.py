@@ -3,9 +3,9 @@
 import pytest
 
 from mtptune.core.errors import InputError
+from mtptune.deploy.winner import read_winner
 from mtptune.launch.registry import add_engine
 from mtptune.sweep.run import load_run
-from mtptune.sweep.winner import read_winner
 from tests.support.fake_server import write_fake_server
 
 SERVER = "/opt/llama/llama-server"

@@ -128,8 +128,8 @@ def test_the_search_finds_the_faster_build_and_setting(sweep, fake):
 
 def test_rivals_keep_what_the_baseline_does_besides_speed(sweep, fake, model):
     server = fake(("--run-time-repack", {"speed": 1.3}))
-    typed = f"LLAMA_API_KEY=hunter2 {server} -m {model} -c 1024 -ctk q8_0 -ctv q8_0 --jinja"
-    typed += " --api-key hunter2 --port 9"
+    typed = f"LLAMA_API_KEY=hunter2 my_credentials=hunter2 {server} -m {model} -c 1024"
+    typed += " -ctk q8_0 -ctv q8_0 --jinja --api-key hunter2 --port 9"
     outcome, samples = sweep(server, "--baseline", typed, grid="repack: [on]")
     assert {"--run-time-repack", "--jinja", "q8_0"} <= set(outcome.json["best"]["argv"])
     assert "hunter2" not in str(samples) + outcome.out

@@ -1,16 +1,14 @@
 """Tracing each hazard back to the flag that causes it."""
 
-from mtptune.core.findings import Finding
+from mtptune.core.findings import Finding, merge_findings
 from mtptune.flags.hazards import hazards
-from mtptune.flags.overrides import read_rules
 from mtptune.flags.resources import fast_cores
-from mtptune.flags.settings import Settings
 from mtptune.flags.verdicts.case import Case, Item
-from mtptune.flags.words import Flags, Words, joined, split_flags
+from mtptune.flags.words import Words
 
 
 def judge_hazards(case: Case) -> list[Finding]:
-    settings = _with_safe_overrides(case.settings, case)
+    settings = case.settings
     found = hazards(settings, case.model, case.profile, case.caps, case.draft)
     if case.no_gpu and case.doubts_no_gpu:  # and what would go wrong on the machine that has the GPU
         found = list(merge_findings(found, hazards(settings, case.model, None, case.caps, case.draft)))
@@ -20,14 +18,6 @@ def judge_hazards(case: Case) -> list[Finding]:
     # With the drafter's file out of reach, the checks on a model's own head would mislead.
     blind = "-md" in case.flags and case.draft is None
     return [finding for finding in found if not (blind and finding.id == "mtp-unavailable")]
-
-
-def _with_safe_overrides(settings: Settings, case: Case) -> Settings:
-    flags = Flags(split_flags(settings.extra, case.caps))
-    for values in flags.all("-ot"):
-        if any(rule.regex is None for rule in read_rules("".join(values))):
-            flags.take("-ot", *values)
-    return settings.replace(extra=joined(flags.groups))
 
 
 def _harm(items: list[Item], why: str, value: str | None) -> None:
@@ -143,12 +133,3 @@ def judge_unread_model(case: Case) -> None:
             item.why = (
                 item.why or f"locks the weights in RAM, within the locked-memory limit (ulimit -l), {need}"
             )
-
-
-def merge_findings(*sources: list[Finding]) -> tuple[Finding, ...]:
-    """The gravest first. Where two sources have the same id, the first is kept."""
-    merged: list[Finding] = []
-    for source in sources:
-        seen = {finding.id for finding in merged}
-        merged += dict.fromkeys(finding for finding in source if finding.id not in seen)
-    return tuple(sorted(merged, key=lambda finding: ("error", "warning", "note").index(finding.severity)))

@@ -1,12 +1,11 @@
 """The verdicts that need no more than a flag, its neighbours and the model."""
 
-import ipaddress
-
+from mtptune.core.loopback import is_loopback
 from mtptune.flags.catalogue import canonical
 from mtptune.flags.effective import DEFAULT_BATCH
 from mtptune.flags.inert import inert_reason
 from mtptune.flags.resources import size_text
-from mtptune.flags.verdicts.case import Case, Item
+from mtptune.flags.verdicts.case import Case
 
 _SETTING_FLAGS = {
     "cpu_moe": ("-cmoe", "-ncmoe"),
@@ -156,16 +155,10 @@ def _advise_on_exposure(case: Case) -> None:
     keyed = any(flag in case.flags for flag in ("--api-key", "--api-key-file"))
     keyed |= any("API_KEY" in name for name in case.command.env)
     for item in case.named("--host")[-1:]:
-        if not keyed and item.verdict != "unknown" and not _is_local(item):
+        is_local = is_loopback(item.value) or item.value.endswith(".sock")
+        if not keyed and item.verdict != "unknown" and not is_local:
             message = f"--host {item.value} with no API key opens the server to anyone on the network."
             case.report("open-server", "warning", message, "Add --api-key, or use --host 127.0.0.1.")
-
-
-def _is_local(host: Item) -> bool:
-    try:
-        return ipaddress.ip_address(host.value).is_loopback
-    except ValueError:
-        return host.value == "localhost" or host.value.endswith(".sock")
 
 
 def _advise_on_context(case: Case) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from mtptune.core.errors import InputError
 from mtptune.core.files import write_atomic, write_failure
 from mtptune.core.findings import Finding
+from mtptune.deploy.trust import reach
+from mtptune.deploy.winner import Winner, engine_record
 from mtptune.launch.serve import check_host, exposure
 from mtptune.report.exports import llama_swap, preset, sh, systemd
 from mtptune.report.exports.job import Job, comment, wrapped
-from mtptune.sweep.trust import reach
-from mtptune.sweep.winner import Winner, engine_record
 
 WRITERS = {"sh": sh.write, "systemd": systemd.write, "llama-swap": llama_swap.write, "preset": preset.write}
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mtptune.core.findings import Finding
+from mtptune.deploy.winner import Winner
 from mtptune.flags.dialect import canonical, read_settings
 from mtptune.flags.words import Words
 from mtptune.launch.address import LOOPBACK
 from mtptune.launch.serve import DEFAULT_PORT
-from mtptune.sweep.winner import Winner
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import re
 from contextlib import suppress
 
 from mtptune.core.errors import InputError
+from mtptune.core.loopback import is_loopback
 from mtptune.flags.words import Words
 from mtptune.flags.wrappers import numactl_options, program_name, split_prefix
-from mtptune.launch.serve import is_loopback
 from mtptune.probe.cpulist import format_list, parse_list, parse_mask
 from mtptune.report.exports.job import Body, Job, visible
 

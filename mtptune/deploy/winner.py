@@ -8,6 +8,7 @@ from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
+from mtptune.deploy.trust import check_environment, check_program, is_tuning, split_prefix
 from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
 from mtptune.flags.command import Command
 from mtptune.flags.dialect import canonical, split_flags, without_address
@@ -16,7 +17,6 @@ from mtptune.sweep.header import Header
 from mtptune.sweep.objective import WORDS
 from mtptune.sweep.result import Entry, Result
 from mtptune.sweep.run import RESULT, Run
-from mtptune.sweep.trust import check_environment, check_program, is_tuning, split_prefix
 
 MODEL_FLAGS = ("--model", "--model-draft")
 _FILE_FLAGS = (*MODEL_FLAGS, "--mmproj", "--lora", "--control-vector")

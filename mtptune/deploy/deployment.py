@@ -9,6 +9,8 @@ from pathlib import Path
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
+from mtptune.deploy.trust import reach
+from mtptune.deploy.winner import MODEL_FLAGS, Winner, engine_record, read_winner
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.catalogue import role_of
 from mtptune.flags.command import Command
@@ -22,8 +24,6 @@ from mtptune.model.reader import read_model, read_with_drafter
 from mtptune.probe.machine import current_profile, probe_machine
 from mtptune.probe.match import differences
 from mtptune.sweep.run import load_run
-from mtptune.sweep.trust import reach
-from mtptune.sweep.winner import MODEL_FLAGS, Winner, engine_record, read_winner
 
 _AGAIN = "Sweep again to see whether these settings still win."
 

@@ -1,0 +1,1 @@
+"""Putting a finished run's winner to use: what to launch, what to trust in it, and sharing it."""
