@@ -2,14 +2,16 @@
 
 from mtptune.flags.inert import spec_kinds
 from mtptune.sweep.config import Ask, Config, Trial
+from mtptune.sweep.sample import known
 from mtptune.sweep.session import Session
 from mtptune.sweep.space import Space, engine_of
-from mtptune.sweep.speculation import MODEL_DRAFTERS, best_length, curves
+from mtptune.sweep.speculation import MODEL_DRAFTERS, best_length, curves, passes
 
 STAGE = "lengths"
 # Draft length and threshold. Two lengths give the cost of a pass as a line.
 LADDER = ((2, 0.0), (6, 0.0))
-THRESHOLD = (8, 0.75)
+THRESHOLD = (8, 0.75)  # a rung too, where that takes no launch of its own
+UNCUT_SHARE = 0.8  # of the full length; an answer's last drafts are shorter anyway
 HOPELESS_GAIN = 0.9  # a drafter predicted below this on its best workload is not tried again
 
 
@@ -63,13 +65,15 @@ def _behind_ngrams(space: Space, config: Config) -> Config:
 
 def _climb(session: Session, space: Space, start: Config, until_s: float) -> list[Config]:
     """Time the ladder: in one launch where a request can set its own draft, else one for each rung."""
-    rungs = list(dict.fromkeys(space.vary(start, draft_len=k, draft_p_min=p) for k, p in LADDER))
-    if len(rungs) < len(LADDER) or session.spent_s + len(rungs) * session.cost_s() > until_s:
+    shared = engine_of(start).caps.per_request_draft
+    points = (*LADDER, THRESHOLD) if shared else LADDER
+    rungs = list(dict.fromkeys(space.vary(start, draft_len=k, draft_p_min=p) for k, p in points))
+    if len(rungs) < len(LADDER) or session.spent_s + len(LADDER) * session.cost_s() > until_s:
         return [start]
     stage = f"{STAGE}-{start.settings.spec}"
     session.screen(stage)
     # No process may see a prompt twice, so a short prompt file spreads the rungs over more launches.
-    width = session.workloads.distinct_sets if engine_of(start).caps.per_request_draft else 1
+    width = session.workloads.distinct_sets if shared else 1
     for first in range(0, len(rungs), width):
         batch = rungs[first : first + width]
         asks = [Ask(rung, p) for i, rung in enumerate(batch) for p in session.prompts(stage, i)]
@@ -88,4 +92,12 @@ def _predicted(session: Session, space: Space, start: Config) -> list[Config]:
     if length and max(point.gain for curve in own for point in curve.predicted) < HOPELESS_GAIN:
         return []
     fixed = space.vary(start, draft_len=length, draft_p_min=0.0) if length else start
-    return list(dict.fromkeys([fixed, space.vary(start, draft_len=THRESHOLD[0], draft_p_min=THRESHOLD[1])]))
+    cut = space.vary(start, draft_len=THRESHOLD[0], draft_p_min=THRESHOLD[1])
+    return [fixed] if cut == fixed or _cuts_nothing(session, cut) else [fixed, cut]
+
+
+def _cuts_nothing(session: Session, config: Config) -> bool:
+    """ik takes a threshold for a draft model, but gives its likeliest token a probability of 1."""
+    timed = [sample for sample in session.of(config) if sample.timed]
+    longest = sum(map(passes, timed)) * (config.settings.draft_len or 0)
+    return bool(timed) and sum(known(timed, "drafted")) >= UNCUT_SHARE * longest

@@ -12,7 +12,7 @@ from mtptune.sweep.plan import Step
 from mtptune.sweep.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, expected_noise
 from mtptune.sweep.sample import CONFIRM, CONTEXT
 from mtptune.sweep.session import Session
-from mtptune.sweep.stats import level, t_value
+from mtptune.sweep.stats import level, pool, t_value
 
 FEWEST_ROUNDS = 3
 USUAL_ROUNDS = 4
@@ -127,18 +127,23 @@ def _affordable(
 def _confirm_enough(
     session: Session, stage: str, baseline: Config, finalist: Config, rivals: Rivals, keep_s: float
 ) -> Confirmation:
-    """The rounds follow from the search's gain and the machine's noise, never from how the gain turns out."""
+    """The rounds follow from the search's lead and from the noise, never from the gain that they show."""
     mine, theirs = (
         level((s for s in session.of(c) if s.timed), session.metric) for c in (finalist, baseline)
     )
     lead = mine.mean - theirs.mean if mine and theirs else 0
     noise = SPECULATION_NOISE if finalist.settings.stages or baseline.settings.stages else SETTINGS_NOISE
     rounds = _rounds(lead, expected_noise(session, noise))
-    outcome = confirm(session, baseline, rivals, rounds, stage=stage, keep_s=keep_s)
-    # A short search sees little of the noise, and the baseline's repeats have now shown more.
-    if (needed := _rounds(lead, expected_noise(session, noise))) > rounds:
-        outcome = confirm(session, baseline, rivals, needed, stage=stage, keep_s=keep_s)
-    return outcome
+    while True:
+        outcome = confirm(session, baseline, rivals, rounds, stage=stage, keep_s=keep_s)
+        gain = outcome.gain(finalist)
+        if gain is None or len(gain.logs) < FEWEST_ROUNDS or session.is_out(finalist):
+            return outcome
+        # A short search sees little of the noise, and these rounds may have shown more.
+        seen = math.sqrt(pool([gain])[0])
+        if _rounds(lead, max(seen, expected_noise(session, noise))) <= rounds:
+            return outcome
+        rounds += 1
 
 
 def _rounds(lead: float, spread: float) -> int:

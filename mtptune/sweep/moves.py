@@ -68,7 +68,7 @@ def _thread_counts(space: Space, now: int) -> list[int]:
     """Round counts, since work that does not divide evenly among the threads can halve the speed."""
     cpu = space.profile.cpu
     step = 4 if now >= 16 else 2 if now >= 6 else 1
-    fewer = [now * 3 // 4 // step * step]
+    fewer = [now * 3 // 4 // step * step, now // 2 // step * step]
     more = [count for count in (cpu.usable_cores, cpu.usable_threads) if count and count > now][:1]
     return [count for count in dict.fromkeys(fewer + more) if count >= 1]
 

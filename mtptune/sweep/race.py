@@ -21,10 +21,8 @@ MOST_ROUNDS = 3
 NOISY_ROUNDS = 6
 MOST_SURVIVORS = 6
 DOUBT = 1.4  # standard errors by which a rival may be unlucky and still get another launch
-HOPE = 0.6  # by which a change must lead to be worth a second launch
-CERTAINTY = 4.0  # and to need none
+CERTAINTY = 4.0  # by which a change must lead to need no second launch
 PLAY_OFF_RIVALS = 2
-PLAY_OFF_DOUBT = 1.0
 INDIFFERENCE = 0.015  # a lead this small is not worth a launch to settle
 
 
@@ -60,9 +58,6 @@ class Standings:
 
     def leader(self, group: Sequence[Config]) -> Config:
         return next(iter(self.ranking(group)), self.reference)
-
-    def seems_to_help(self, config: Config) -> bool:
-        return self._leads_by(config, HOPE)
 
     def clearly_helps(self, config: Config) -> bool:
         return self._leads_by(config, DOUBT)
@@ -151,9 +146,7 @@ def play_off(standings: Standings, *, until_s: float) -> Config:
     session, stage = standings.session, f"{standings.stage}-close"
     top, *others = standings.ranking(standings.rivals) or [standings.reference]
     means = {standings.reference: 0.0} | {config: gain.mean for config, gain in standings.gains().items()}
-    close = [c for c in others if means[top] - means[c] < PLAY_OFF_DOUBT * standings.noise()][
-        :PLAY_OFF_RIVALS
-    ]
+    close = [c for c in others if means[top] - means[c] < standings.noise()][:PLAY_OFF_RIVALS]
     session.screen(stage)
     rounds = 3 if jitter(session.samples) > NOISY_JITTER else 2
     final = race(session, stage, top, [close], until_s=until_s, noise=standings.assumed_noise, rounds=rounds)

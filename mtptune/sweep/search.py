@@ -161,12 +161,16 @@ class Search:
             self._note(standings)
             met |= set(rivals)
             winners = {name: standings.leader(group) for name, group in choices.items()}
-            helped = {name: config for name, config in winners.items() if standings.seems_to_help(config)}
+            helped = {name: config for name, config in winners.items() if config != leader}
             if not helped:
                 break
             before, leader = leader, self._lead(self._adopt(standings, list(helped.values()), end_s))
             met.add(leader)
-            moved = {name for name, config in helped.items() if getattr(leader.settings, name, None) != getattr(before.settings, name, None)}
+            moved = {
+                name
+                for name, config in helped.items()
+                if getattr(leader.settings, name, None) != getattr(before.settings, name, None)
+            }
             open_choices = None if leader.engine != before.engine else moved & set(STEPWISE)
             if leader == before:
                 break

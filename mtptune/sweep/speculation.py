@@ -67,7 +67,7 @@ def _fixed_length(sample: Sample) -> int | None:
     return length if fixed and sample.drafted and isinstance(length, int) and length > 0 else None
 
 
-def _passes(sample: Sample) -> int:
+def passes(sample: Sample) -> int:
     return max(1, (sample.tokens or 0) - 1 - (sample.accepted or 0))
 
 
@@ -86,7 +86,7 @@ def _plain_speeds(samples: list[Sample], rest: Mapping[str, Any]) -> dict[str | 
 
 def _pass_cost(samples: list[Sample], plain_tps: Mapping[str | None, float]) -> PassCost | None:
     lengths = [float(_fixed_length(sample) or 0) for sample in samples]
-    costs = [(s.decode_ms or 0) / _passes(s) * plain_tps[s.workload] / 1000 for s in samples]
+    costs = [(s.decode_ms or 0) / passes(s) * plain_tps[s.workload] / 1000 for s in samples]
     if not samples or min(costs) <= 0:
         return None
     if len(set(lengths)) > 1:
@@ -100,11 +100,11 @@ def _pass_cost(samples: list[Sample], plain_tps: Mapping[str | None, float]) -> 
 def _token_acceptance(samples: list[Sample]) -> float:
     """The chance per token that explains how many tokens were accepted, by bisection."""
     accepted = sum(known(samples, "accepted"))
-    passes = {k: sum(map(_passes, own)) for k, own in grouped(samples, _fixed_length).items()}
+    counts = {k: sum(map(passes, own)) for k, own in grouped(samples, _fixed_length).items()}
     low, high = 0.0, 1.0
     for _ in range(20):
         rate = (low + high) / 2
-        expected = sum(count * (tokens_per_pass(rate, k or 1) - 1) for k, count in passes.items())
+        expected = sum(count * (tokens_per_pass(rate, k or 1) - 1) for k, count in counts.items())
         low, high = (rate, high) if expected < accepted else (low, rate)
     return low
 

@@ -56,6 +56,7 @@ class World:
     acceptance: tuple | None = None  # by workload
     token_cost: float = 0.15
     ngram: tuple = (1, 1, 1, 1)
+    heeds_threshold: bool = True
     repacks_unasked: bool = False  # as mainline does
 
     @classmethod
@@ -109,7 +110,7 @@ def drafting(world, spec, length, p_min, workload, luck):
         rate = 1 / (1 + (1 / rate - 1) * math.exp(-luck))
         alive = [rate**depth for depth in range(1, length + 1)]
         # A threshold ends most drafts just before their first miss, and a few too soon.
-        skill = 0.7 * (p_min or 0)
+        skill = 0.7 * (p_min or 0) * world.heeds_threshold
         alive = [share * (1 - 0.15 * skill) ** depth for depth, share in enumerate(alive, 1)]
         drafted = (1 - skill) * length + skill * min(length, sum(alive) + 1)
         gain = (1 + sum(alive)) / (1 + world.token_cost * drafted) if world.acceptance else 1

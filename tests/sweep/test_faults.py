@@ -81,6 +81,12 @@ def test_a_drafter_that_fails_on_a_long_prompt_costs_one_such_launch(sweep, fake
     assert (outcome.json["best"]["settings"]["spec"], outcome.json["best"]["verdict"]) == ("none", "faster")
 
 
+def test_a_drafter_is_tried_alone_when_it_fails_behind_ngrams(sweep, fake, tmp_path):
+    server = fake(("-md", {"speed": 2}), ("ngram-mod", "crash_in_request"))
+    best = sweep(server, "--draft", write_model(tmp_path / "d.gguf", layers=1))[0].json["best"]
+    assert (best["settings"]["spec"], best["verdict"]) == ("draft", "faster")
+
+
 def test_speculation_that_drafts_nothing_is_void(sweep, fake, tmp_path):
     server = fake(("-md", "no_drafts"), ("-md", {"speed": 2}))
     outcome, samples = sweep(

@@ -28,7 +28,7 @@ def test_a_search_drafts_with_the_mtp_head_and_its_command_runs(cli, server_path
     assert (table[["decode_tps", "prefill_tps", "ttft_ms", "rss_mib"]] > 0).all(axis=None)
     assert result["launches"] == table.launch.nunique() == len(list((run / "logs").iterdir()))
     assert result["best"]["gain_low"] <= result["best"]["gain"] <= result["best"]["gain_high"]
-    assert result["comparisons"][0]["rounds"] >= 5
+    assert result["comparisons"][0]["rounds"] >= 3
     assert result["context_tested_tokens"] > 900
     assert set(result["by_workload"]) == {"code", "prose"}
     assert any(curve["spec"] == "mtp" and curve["predicted"] for curve in result["speculation"])

@@ -29,6 +29,7 @@ def test_intervals_hold_the_truth_and_the_pick_is_near_the_best(space):
     scores = [score(Search(space), World.random(random.Random(seed)), seed) for seed in range(SWEEPS)]
     assert fmean(one.covered for one in scores) >= 0.90
     assert fmean(one.share_of_best for one in scores) >= 0.97
+    assert fmean(one.launches for one in scores) <= 25
 
 
 def test_a_noisy_machine_gets_more_launches_and_intervals_that_still_hold(space):
@@ -73,13 +74,39 @@ def test_failure_kind_06_no_process_sees_a_prompt_twice_and_confirmation_sees_ne
     assert not confirmed & searched
 
 
-@pytest.mark.parametrize(("dialect", "launches", "points"), [("ik", 1, 5), ("mainline", 2, 2)])
+@pytest.mark.parametrize(("dialect", "launches", "points"), [("ik", 1, 3), ("mainline", 2, 2)])
 def test_ik_tries_every_draft_length_in_one_launch(tmp_path, dialect, launches, points):
     runner = SimulatedRunner(DRAFTS_WELL, 3)
     Search(space_for(tmp_path, dialect)).run(session_for(runner))
     ladder = [trial for trial in runner.trials if trial.stage == "lengths-draft"]
     assert len(ladder) == launches
     assert len({ask.config for trial in ladder for ask in trial.asks}) == points
+
+
+@pytest.mark.parametrize("heeded", [True, False])
+def test_a_threshold_is_raced_only_where_it_cuts_drafts_short(space, heeded):
+    runner = SimulatedRunner(World(acceptance=(0.7, 0.6, 0.5, 0.5), heeds_threshold=heeded), 3)
+    Search(space).run(session_for(runner))
+    raced = [trial.config.settings for trial in runner.trials if trial.stage == "speculation"]
+    assert any(settings.draft_p_min for settings in raced) == heeded
+
+
+def test_no_configuration_is_launched_twice_on_the_same_prompts(space):
+    for seed in range(10):
+        runner = SimulatedRunner(World.random(random.Random(seed)), seed)
+        Search(space).run(session_for(runner))
+        asked = [(ask.config, ask.prompt) for trial in runner.trials for ask in trial.asks]
+        assert len(set(asked)) == len(asked)
+
+
+def test_a_large_gain_is_not_lost_to_one_disturbed_round(space):
+    class Disturbed(SimulatedRunner):
+        def run(self, trial, launch, waits, record):
+            self.drift = -0.6 * (trial.key == "confirm/1/baseline")
+            super().run(trial, launch, waits, record)
+
+    result = Search(space).run(session_for(Disturbed(DRAFTS_WELL, 8)))
+    assert (result.best.verdict, result.best.rounds > 3) == ("faster", True)
 
 
 def test_each_workload_gets_its_own_winner(space):
