@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from mtptune.sweep.config import Config
+from mtptune.flags.settings import LOOKUP_KINDS
+from mtptune.sweep.config import Config, differences
 from mtptune.sweep.session import Session
-from mtptune.sweep.stats import Estimate, jitter, pool, ratio
+from mtptune.sweep.speculation import SPEC_SETTINGS
+from mtptune.sweep.stats import Estimate, Measure, jitter, pool, ratio, without_luck
 
 # The spread of a paired log ratio that is assumed until the race has measured its own. Speculation's
 # is larger because its gain changes from prompt to prompt.
@@ -35,8 +37,11 @@ class Standings:
     assumed_noise: float
 
     def gain(self, config: Config, workload: str | None = None) -> Estimate | None:
-        own = [s for s in self.session.of(config, self.stage) if workload in (None, s.workload)]
-        return ratio(own, self.session.of(self.reference, self.stage), self.session.metric)
+        own, theirs = (self.session.of(one, self.stage) for one in (config, self.reference))
+        metric: Measure = self.session.metric
+        if _differ_in_lookups_alone(config, self.reference):
+            metric = without_luck(own, theirs, metric)
+        return ratio([s for s in own if workload in (None, s.workload)], theirs, metric)
 
     def gains(self) -> dict[Config, Estimate]:
         """Of the rivals that are still fit to win."""
@@ -81,6 +86,13 @@ class Standings:
         if len(close) + (bar < 0) < 2:
             return []
         return close
+
+
+def _differ_in_lookups_alone(one: Config, other: Config) -> bool:
+    stages = (*one.settings.stages, *other.settings.stages)
+    changed = differences(one.settings, other.settings).keys()
+    alike = one.engine == other.engine and changed <= set(SPEC_SETTINGS)
+    return alike and all(stage.startswith(LOOKUP_KINDS) for stage in stages)
 
 
 def expected_noise(session: Session, usual: float) -> float:

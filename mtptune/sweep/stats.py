@@ -110,6 +110,22 @@ def ratio(samples: Iterable[Sample], against: Iterable[Sample], measure: Measure
     return _mix(cells)
 
 
+def without_luck(samples: Sequence[Sample], against: Sequence[Sample], measure: Measure) -> Measure:
+    """For two configurations that do the same work unless they draft.
+
+    Where neither drafted, their ratio is the luck of their launches, and the rest is corrected by it.
+    """
+    idle = [sample for sample in against if not sample.drafted]
+    rounds = grouped(samples, lambda sample: (sample.config, sample.round, sample.host))
+    luck = {key: ratio((s for s in own if not s.drafted), idle, measure) for key, own in rounds.items()}
+
+    def corrected(sample: Sample) -> float | None:
+        value, own = measure(sample), luck.get((sample.config, sample.round, sample.host))
+        return value / own.value if value and own else value
+
+    return corrected
+
+
 def _mix(cells: Cells) -> Estimate | None:
     """One logarithm per launch.
 

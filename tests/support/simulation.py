@@ -28,11 +28,11 @@ CORES = 14
 PROMPT_LUCK = (-0.6, -0.3, 0, 0.3, 0.6)
 
 
-def space_for(folder, dialect="ik", profile="xeon-e5-2680v4", **fixed):
+def space_for(folder, dialect="ik", profile="xeon-e5-2680v4", *, drafter=True, **fixed):
     model = read_model(write_model(folder / "model.gguf", layers=4, quant="Q8_0"))
     draft = read_model(write_model(folder / "draft.gguf", layers=1, quant="Q8_0"))
     engine = Engine(dialect, Path("/sim/llama-server"), of_dialect(dialect), "1", (), "sim")
-    return Space(model, draft, load_profile(profile), [engine], Settings(**fixed))
+    return Space(model, draft if drafter else None, load_profile(profile), [engine], Settings(**fixed))
 
 
 class Numbered:

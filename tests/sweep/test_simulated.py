@@ -109,6 +109,17 @@ def test_a_large_gain_is_not_lost_to_one_disturbed_round(space):
     assert (result.best.verdict, result.best.rounds > 3) == ("faster", True)
 
 
+def test_an_unlucky_launch_does_not_hide_what_ngrams_gain(tmp_path):
+    class Unlucky(SimulatedRunner):
+        def run(self, trial, launch, waits, record):
+            self.drift = -0.5 * (trial.stage == "speculation")
+            super().run(trial, launch, waits, record)
+
+    space = space_for(tmp_path, drafter=False)
+    result = Search(space).run(session_for(Unlucky(World(ngram=(2.5, 1, 1, 1)), 9)))
+    assert (result.best.settings["spec"], result.best.verdict) == ("ngram", "faster")
+
+
 def test_each_workload_gets_its_own_winner(space):
     world = World(acceptance=(0.97, 0.9, 0.05, 0.9), token_cost=0.3)
     result = Search(space).run(session_for(SimulatedRunner(world, 4)))
