@@ -20,6 +20,7 @@ MOST_ROUNDS = 8
 CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation
 POWER = 1.28  # standard errors beyond the interval's edge, so that a gain is seen nine times in ten
 SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is
+LIKELY_TAIL = 0.15
 MOST_FINALISTS = 4
 MOST_SPECIALISTS = 2
 SPECIALIST_LEAD = 0.25  # on one workload; confirmation could not prove less
@@ -106,6 +107,8 @@ def conclude(
         rivals = _affordable(session, baseline, finalist, for_workloads, keep_s)
         stage = f"{CONFIRM}-{attempt + 1}" if outcome.rivals else CONFIRM
         outcome = _confirm_enough(session, stage, baseline, finalist, rivals, keep_s)
+        if rounds := _second_look(outcome, finalist):
+            outcome = confirm(session, baseline, rivals, rounds, stage=stage, keep_s=keep_s)
         if not session.is_out(finalist):
             break
     test_recommended(outcome, context_tokens, keep_s)
@@ -144,6 +147,18 @@ def _confirm_enough(
         if _rounds(lead, max(seen, expected_noise(session, noise))) <= rounds:
             return outcome
         rounds += 1
+
+
+def _second_look(outcome: Confirmation, finalist: Config) -> int | None:
+    """Twice the rounds, once, for a gain that is likely but unproved. Else the user keeps a slow baseline.
+
+    A second look is a second chance of a false claim; benchmarks/simulated.py counts them.
+    """
+    gain = outcome.gain(finalist)
+    if gain is None or outcome.session.is_out(finalist) or gain.verdict() != "no_difference":
+        return None
+    is_likely = gain.verdict(LIKELY_TAIL) == "faster" and gain.mean > SELECTION_BIAS
+    return 2 * len(gain.logs) if is_likely else None
 
 
 def _rounds(lead: float, spread: float) -> int:

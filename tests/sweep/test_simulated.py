@@ -109,6 +109,13 @@ def test_a_large_gain_is_not_lost_to_one_disturbed_round(space):
     assert (result.best.verdict, result.best.rounds > 3) == ("faster", True)
 
 
+def test_a_likely_gain_gets_twice_the_rounds_before_the_baseline_is_kept(space):
+    modest = World(repack=1.2)
+    results = [Search(space).run(session_for(SimulatedRunner(modest, seed, 6))) for seed in range(30)]
+    assert any(result.best.verdict == "faster" and result.best.rounds > 8 for result in results)
+    assert max(result.comparisons[0].rounds for result in results) <= 16
+
+
 def test_an_unlucky_launch_does_not_hide_what_ngrams_gain(tmp_path):
     class Unlucky(SimulatedRunner):
         def run(self, trial, launch, waits, record):
