@@ -165,7 +165,7 @@ def test_when_the_sweep_ends_its_servers_do_and_another_host_resumes(cluster, mo
     process.send_signal(ending)
     _, err = process.communicate(timeout=60)
     assert (process.returncode, "Traceback" in err) == (130 if ending == signal.SIGINT else -ending, False)
-    wait_for(lambda: is_gone(server), 60)
+    wait_for(lambda: is_gone(server), 20 if ending == signal.SIGINT else 90)
     worker.kill()
     cluster.add(B, **on_path(fake(tmp_path / "b", ("-ub 128", {"speed": 1.5}))))
     (machine,) = finished(start(*args))
