@@ -152,6 +152,8 @@ def test_a_lost_worker_loses_no_sample_and_leaves_no_server(cluster, server_path
     assert "failed" not in {row["status"] for row in after}
     cut = [row for row in before if row["host"] == B][-1]["trial"]
     assert sum((row["trial"], row["host"]) == (cut, A) for row in after) == 4
+    whole = Counter((row["config"], row["host"]) for row in after if row["trial"].startswith("grid/0/"))
+    assert len({config for (config, _), answers in whole.items() if answers == 4}) == 3
     assert "host-lost" in [finding["id"] for finding in machine["result"]["findings"]]
 
 
@@ -159,7 +161,8 @@ def test_a_lost_worker_loses_no_sample_and_leaves_no_server(cluster, server_path
 def test_when_the_sweep_ends_its_servers_do_and_another_host_resumes(cluster, model, tmp_path, ending):
     cluster.add(A, **on_path(fake(tmp_path / "a", ("-ub 128", "hang_in_request"))))
     args = sweep_args(cluster, model, tmp_path, "--grid", write_grid(tmp_path, "ubatch: [128]"))
-    process, worker = start(*args), cluster.workers[f"{A}-0"]
+    process = start(*args, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    worker = cluster.workers[f"{A}-0"]
     wait_for(lambda: any("128" in launch["args"] for launch in launches(tmp_path / "a" / "llama-server")))
     (server,) = wait_for(lambda: servers_of(worker))
     process.send_signal(ending)

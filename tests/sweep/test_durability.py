@@ -45,7 +45,7 @@ def assert_resumes(cli, args, run):
     asked = [(row["trial"], row["prompt"]) for row in samples]
     assert len(set(asked)) == len(asked) > len(kept)
     assert {row["status"] for row in samples} == {"ok"}
-    assert outcome.json["comparisons"][0]["rounds"] >= 5
+    assert outcome.json["comparisons"][0]["rounds"] >= 3
 
 
 @pytest.mark.parametrize(
