@@ -5,6 +5,7 @@ because rattler's threads cannot be interrupted, and would go on writing after C
 """
 
 import asyncio
+import os
 import sys
 import tempfile
 from collections.abc import Collection
@@ -85,4 +86,7 @@ def main(prefix: str, final: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    code = main(*sys.argv[1:])
+    sys.stdout.flush()
+    # rattler's threads may still call into Python while it shuts down, which aborts a finished install.
+    os._exit(code)

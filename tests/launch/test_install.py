@@ -204,6 +204,19 @@ def test_the_build_follows_the_hardware(machine, builds):
     assert ["".join(spec.split()[2:]) for spec in wanted_specs(machine)] == builds
 
 
+def test_a_finished_download_survives_an_abort_while_python_shuts_down(tmp_path):
+    program = """
+import atexit, os, runpy, rattler
+async def nothing(*args, **options):
+    return []
+rattler.solve = rattler.install = nothing
+atexit.register(os.abort)
+runpy.run_module("mtptune.launch.install_conda", run_name="__main__")
+"""
+    prefix = tmp_path / "prefix"
+    assert subprocess.run([sys.executable, "-c", program, prefix, prefix], check=False).returncode == 0
+
+
 @pytest.mark.parametrize(
     ("line", "fraction"),
     [("  [10/40] /usr/bin/c++ -O3", 0.25), ("[ 50%] Building", 0.5), ("[0/0]", None), ("x = a[1/2]", None)],
