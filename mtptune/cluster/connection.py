@@ -3,9 +3,10 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from operator import itemgetter
+from typing import Any
 
 from distributed import Client
 from distributed.comm.addressing import get_address_host
@@ -17,6 +18,17 @@ CONNECT_S = 10
 _START_ONE = "Start `dask scheduler` and give the address that it prints, such as tcp://10.0.0.5:8786."
 
 
+class _Client(Client):
+    def start(self, **options: Any) -> None:
+        """dask leaves a client that was refused open, which then hangs at exit and prints a traceback."""
+        try:
+            super().start(**options)
+        except BaseException:
+            with suppress(Exception):
+                self.close(timeout=CONNECT_S)
+            raise
+
+
 @contextmanager
 def connect(address: str) -> Iterator[Client]:
     """dask's own configuration supplies the certificates for a tls:// address."""
@@ -26,13 +38,15 @@ def connect(address: str) -> Iterator[Client]:
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it logs a traceback for each lost worker
     warnings.simplefilter("ignore", VersionMismatchWarning)
     try:
-        client = Client(address, timeout=CONNECT_S, set_as_default=False, name="mtptune")
+        client = _Client(address, timeout=CONNECT_S, set_as_default=False, name="mtptune")
     except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
         why = str(error.__cause__ or error).rstrip(".")
+        fix = _START_ONE
         if address.startswith("tls://"):
             fix = "Check the address, and that dask's configuration here names your certificates."
-            raise InputError(f"Cannot reach a scheduler at {address}: {why}.", fix) from error
-        raise InputError(f"Cannot reach a scheduler at {address}: {why}.", _START_ONE) from error
+        elif "encryption required" in why:
+            fix = "Begin the address with tls://."
+        raise InputError(f"Cannot reach a scheduler at {address}: {why}.", fix) from error
     try:
         yield client
     finally:

@@ -206,3 +206,16 @@ def test_no_scheduler_or_no_worker_is_one_clear_message(cli, cluster, model, tmp
         for address in (f"127.0.0.1:{closed.getsockname()[1]}", "smoke://signals", " "):
             outcome = cli("sweep", model, "--scheduler", address, "-o", tmp_path / "run")
             assert (outcome.code, "dask scheduler" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "fix"), [("tcp", "with tls://"), ("tls", "certificates"), ("smoke", "dask scheduler")]
+)
+def test_a_refused_address_leaves_nothing_to_fail_at_exit(model, tmp_path, monkeypatch, scheme, fix):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION", "True")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"{scheme}://127.0.0.1:{closed.getsockname()[1]}"
+        process = start("sweep", model, "--scheduler", address, "-o", tmp_path / "run")
+        _, err = process.communicate(timeout=120)
+    assert (process.returncode, fix in err, "Traceback" in err) == (2, True, False), err
