@@ -162,6 +162,10 @@ def _no_drafter(case: _Case) -> str | None:
     return _draft_len(case)
 
 
+def _ngram_match(case: _Case) -> str | None:
+    return _draft_len(case) or (None if "ngram" in case.settings.stages else "spec does not include ngram")
+
+
 def _draft_p_min(case: _Case) -> str | None:
     if case.caps.family == "ik" and case.settings.stages == ("mtp",) and case.settings.draft_len == 1:
         return "ik always keeps an MTP head's first draft token"
@@ -191,6 +195,7 @@ _RULES: dict[str, Callable[[_Case], str | None]] = {
     "numa_node": _numa,
     "draft_len": _draft_len,
     "draft_p_min": _draft_p_min,
+    "ngram_match": _ngram_match,
     "drafter_on": _drafter_on,
     "drafter_threads": _drafter_threads,
 }

@@ -31,6 +31,7 @@ SMALLEST_CTX = 2048
 _ACCEPTANCE = {"mtp": 0.8, "draft": 0.7}
 _LONGEST_UNMEASURED_DRAFT = 3
 _NGRAM_DRAFT_LEN = 16
+_NGRAM_MATCH = 12  # ik's default
 _NOTHING_FIXED = Settings()
 
 
@@ -180,6 +181,17 @@ def _choose_speculation(plan: Plan) -> None:
         why = "N-grams draft text that repeats the context: a gain on edits, little change elsewhere."
         plan.choose("spec", "ngram", why)
     _choose_draft_length(plan)
+    _choose_ngram_match(plan)
+
+
+def _choose_ngram_match(plan: Plan) -> None:
+    if plan.leave_if_inert("ngram_match"):
+        return
+    if plan.caps.has("--spec-ngram-mod-n-match"):
+        why = "The default waits for 24 copied tokens, and so misses much of an edit."
+        plan.choose("ngram_match", _NGRAM_MATCH, why)
+    else:
+        plan.leave("ngram_match", f"The default, {_NGRAM_MATCH} tokens, is short enough to follow an edit.")
 
 
 def _choose_draft_length(plan: Plan) -> None:

@@ -11,10 +11,12 @@ from mtptune.flags.command import Command
 from mtptune.flags.rendering import STAGE_SETTINGS, places_weights
 from mtptune.flags.settings import Settings
 from mtptune.flags.stages import (
+    MATCH_KEY,
     Stage,
     chain_problem,
     drafts_unasked,
     implied_options,
+    matching_stage,
     named_stages,
     option_flag,
 )
@@ -86,7 +88,7 @@ def _read_speculation(flags: Flags, caps: Capabilities, *, has_file: bool) -> di
         return {}
     flags.drop("--spec-type", "--spec-stage", "-mtp")
     last = next((stage for stage in stages if stage.uses_model), stages[-1])
-    values = {"spec": spec} | _read_lengths(last, flags, caps)
+    values = {"spec": spec} | _read_lengths(last, flags, caps) | _read_match(stages, flags, caps)
     flags.groups += [("--spec-type", str(stage)) for stage in stages if stage.options]
     if last.uses_model and has_file:
         values |= drafter_flags.read_file_settings(flags, caps)
@@ -108,6 +110,19 @@ def _read_lengths(stage: Stage, flags: Flags, caps: Capabilities) -> dict[str, A
         Stage(stage.kind, {"n_max": values.get("draft_len", "")}), caps
     ).items():
         flags.take(str(option_flag(stage, key, caps)), value)
+    return values
+
+
+def _read_match(stages: list[Stage], flags: Flags, caps: Capabilities) -> dict[str, Any]:
+    stage = matching_stage(stages)
+    if stage is None:
+        return {}
+    flag = option_flag(stage, MATCH_KEY, caps)
+    values = {"ngram_match": stage.options.get(MATCH_KEY) or (flag and flags.value(flag))}
+    if not values["ngram_match"] or not _valid(values):
+        return {}
+    stage.options.pop(MATCH_KEY, None)
+    flags.drop(*filter(None, [flag]))
     return values
 
 

@@ -10,7 +10,16 @@ from mtptune.flags.catalogue import canonical, looks_like_flag
 from mtptune.flags.command import Command
 from mtptune.flags.drafter_flags import Inexpressible
 from mtptune.flags.settings import Settings
-from mtptune.flags.stages import Stage, can_write, chain_problem, option_of, parse_stages, write_stages
+from mtptune.flags.stages import (
+    MATCH_KEY,
+    Stage,
+    can_write,
+    chain_problem,
+    matching_stage,
+    option_of,
+    parse_stages,
+    write_stages,
+)
 from mtptune.flags.table import TABLE_SETTINGS, write_values
 from mtptune.flags.words import Flags, Words, joined, split_flags
 from mtptune.model.info import ModelInfo
@@ -126,19 +135,19 @@ class _Writer:
     def write_speculation(self) -> None:
         stages = self._stages()
         if not stages:
-            for name in (*STAGE_SETTINGS, *_DRAFTER_SETTINGS):
+            for name in (*STAGE_SETTINGS, "ngram_match", *_DRAFTER_SETTINGS):
                 self._skip(name, "nothing drafts")
             return
         last = next((stage for stage in stages if stage.uses_model), stages[-1])
         self._take_stage_options(stages)
-        asked = self._set_lengths(last, stages)
+        asked = self._set_lengths(last, stages) | self._set_match(stages)
         groups = write_stages(stages, self.caps)
         draft = self._draft_file(last)
         self._add("spec", ([("-md", draft)] if draft else []) + groups)
         # ik writes these inside --spec-type; elsewhere each has a flag, which is not part of `spec`.
-        for name, key in asked.items():
-            own = [group for group in groups if (last, key) in option_of(group[0], stages)]
-            self.by_setting[name] = joined(own) or (f"{key}={last.options[key]}",)
+        for name, (stage, key) in asked.items():
+            own = [group for group in groups if (stage, key) in option_of(group[0], stages)]
+            self.by_setting[name] = joined(own) or (f"{key}={stage.options[key]}",)
         if "spec" in self.by_setting:
             shared = [group for group in groups if group not in [self.by_setting[name] for name in asked]]
             self.by_setting["spec"] = (("-md", draft) if draft else ()) + joined(shared)
@@ -164,7 +173,7 @@ class _Writer:
                     if stage.kind == given.kind and given.options and self.extra.take(flag, *values):
                         stage.options |= given.options
 
-    def _set_lengths(self, stage: Stage, stages: list[Stage]) -> dict[str, str]:
+    def _set_lengths(self, stage: Stage, stages: list[Stage]) -> dict[str, tuple[Stage, str]]:
         asked = {}
         for name, key in STAGE_SETTINGS.items():
             if key == "p_min" and not stage.uses_model:
@@ -175,8 +184,19 @@ class _Writer:
                 # Rounded, because C++ refuses to read a float as small as 1e-50.
                 value = self.pending[name]
                 stage.options[key] = str(round(value, 6) if name == "draft_p_min" else value)
-                asked[name] = key
+                asked[name] = (stage, key)
         return asked
+
+    def _set_match(self, stages: list[Stage]) -> dict[str, tuple[Stage, str]]:
+        stage = matching_stage(stages)
+        if stage is None:
+            self._skip("ngram_match", "spec does not include ngram")
+        elif "ngram_match" in self.pending and not can_write(stage, MATCH_KEY, stages, self.caps):
+            self._refuse("ngram_match", f"{stage.kind} has no such option")
+        elif "ngram_match" in self.pending:
+            stage.options[MATCH_KEY] = str(self.pending["ngram_match"])
+            return {"ngram_match": (stage, MATCH_KEY)}
+        return {}
 
     def _draft_file(self, stage: Stage) -> str | None:
         """An MTP stage takes the file unless the model is known to carry its own head."""

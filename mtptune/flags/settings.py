@@ -48,6 +48,7 @@ class Settings(BaseModel):
     spec: Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*(\+[a-z][a-z0-9-]*)*$", max_length=80)] | None = None
     draft_len: Count | None = None
     draft_p_min: Annotated[float, Field(ge=0, le=1)] | None = None
+    ngram_match: Count | None = None
     drafter_on: Literal["gpu", "cpu", "hybrid"] | None = None
     drafter_threads: Count | None = None
     extra: tuple[str, ...] = ()

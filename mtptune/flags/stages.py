@@ -10,6 +10,7 @@ from mtptune.flags.words import Flags, Words, as_integer
 
 # Mainline discards an ngram-mod draft shorter than this unless it is told otherwise.
 _NGRAM_MOD_N_MIN = 48
+MATCH_KEY = "ngram_size_n"
 
 # Flags that stand for a stage's options, which are keyed here by ik's names.
 _JUNE_FLAGS = {
@@ -102,6 +103,11 @@ def named_stages(flags: Flags) -> list[Stage]:
     if "-mtp" in flags and all(stage.kind != "mtp" for stage in stages):
         stages.append(Stage("mtp"))
     return stages
+
+
+def matching_stage(stages: list[Stage]) -> Stage | None:
+    """The one whose MATCH_KEY the setting `ngram_match` holds."""
+    return next((stage for stage in stages if stage.kind == "ngram-mod"), None)
 
 
 def drafts_unasked(caps: Capabilities) -> bool:

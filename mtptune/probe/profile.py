@@ -19,7 +19,7 @@ ISA_NAMES: tuple[str, ...] = get_args(Isa)
 SharedSetting = Literal[
     "threads", "batch_threads", "ctx", "batch", "ubatch", "slots", "gpu_layers", "cpu_moe", "merge_up_gate",
     "mlock", "mmap", "repack", "flash_attn", "mla", "kv_type", "kv_offload", "numa", "numa_node", "spec",
-    "draft_len", "draft_p_min", "drafter_on", "drafter_threads",
+    "draft_len", "draft_p_min", "ngram_match", "drafter_on", "drafter_threads",
 ]  # fmt: skip
 
 # Other spellings that people copy from /proc/cpuinfo or a data sheet.

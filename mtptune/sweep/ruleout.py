@@ -12,7 +12,7 @@ MEMORY_REASONS = ("out_of_memory", "over_cap")
 # A lost request or a full context says nothing about the settings.
 _FAULTS = ("load_hang", "request_hang", "crash", "garbage", "diverged", "rejected_flag", "load_error")
 
-_TAKE_NO_MEMORY = {"threads", "batch_threads", "drafter_threads", "draft_p_min"}
+_TAKE_NO_MEMORY = {"threads", "batch_threads", "drafter_threads", "draft_p_min", "ngram_match"}
 _MORE_TAKES_MORE = {"ctx", "batch", "ubatch", "draft_len"}
 
 

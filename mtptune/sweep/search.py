@@ -196,10 +196,10 @@ class Search:
         return best if is_unrefuted and standings.clearly_helps(best) and not session.is_out(best) else old
 
     def _drafting_like(self, config: Config, other: Config) -> Config:
-        spec, length, threshold = (getattr(other.settings, name) for name in SPEC_SETTINGS)
         if engine_of(config) != engine_of(other):
             return other
-        return self.space.with_speculation(config, spec, draft_len=length, draft_p_min=threshold)
+        theirs = {name: getattr(other.settings, name) for name in SPEC_SETTINGS}
+        return self.space.with_speculation(config, **theirs)
 
     def _note(self, standings: Standings) -> None:
         session, reference = standings.session, standings.reference

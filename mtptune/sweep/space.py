@@ -89,7 +89,8 @@ class Space:
         engine = engine_of(config)
         wanted = self.proposed(engine, spec=spec or "none")
         present = self.proposed(engine, spec=config.settings.spec or "none")
-        changes = differences(wanted, present) | {"spec": spec or "none"} | changes
+        kind = {"spec": spec or "none", "ngram_match": config.settings.ngram_match or wanted.ngram_match}
+        changes = differences(wanted, present) | kind | changes
         if wanted.stages != config.settings.stages:  # options for one kind of drafter mean nothing to another
             groups = split_flags(config.settings.extra, engine.caps)
             changes["extra"] = joined(group for group in groups if role_of(group[0]) != "drafting")
@@ -145,6 +146,8 @@ def engine_of(config: Config) -> Engine:
 
 
 def without_idle_drafting(settings: Settings) -> Settings:
+    if "ngram" not in settings.stages:
+        settings = settings.replace(ngram_match=None)
     if not settings.stages:
         return settings.replace(**dict.fromkeys(("draft_len", *_DRAFTER_SETTINGS)))
     if all(stage.startswith(LOOKUP_KINDS) for stage in settings.stages):

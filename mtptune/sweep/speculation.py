@@ -10,7 +10,7 @@ from mtptune.flags.speculation import tokens_per_pass
 from mtptune.sweep.result import Curve, Point
 from mtptune.sweep.sample import Sample, acceptance, grouped, known
 
-SPEC_SETTINGS = ("spec", "draft_len", "draft_p_min")
+SPEC_SETTINGS = ("spec", "draft_len", "draft_p_min", "ngram_match")
 MODEL_DRAFTERS = ("mtp", "draft")  # these draft on every pass, so their gain can be predicted
 LONGEST_DRAFT = 16
 PRIOR_DRAFTS = 5  # how many drafts the overall rate counts for at a position that few drafts reached

@@ -40,7 +40,7 @@ any_settings = st.fixed_dictionaries(
         "kv_type": st.sampled_from(get_args(KvType)),
         "numa": st.sampled_from(("off", "distribute", "isolate", "numactl", "interleave")),
         "numa_node": st.integers(0, 3),
-        "draft_len": st.integers(1, 64),
+        **dict.fromkeys(("draft_len", "ngram_match"), st.integers(1, 64)),
         "draft_p_min": st.integers(0, 100).map(lambda percent: percent / 100),
         "drafter_on": st.sampled_from(("gpu", "cpu", "hybrid")),
         "extra": st.sampled_from(("--temp 0.5 --seed -1", "-ot exps=CPU", "--alias 'two words'")),
@@ -140,6 +140,22 @@ def test_the_real_binaries_draft_with_the_argv(request, server_path, mtp_model, 
     assert answer.accepted > 0
 
 
+def test_a_shorter_match_starts_ngram_drafts_sooner(server_path, small_model, tmp_path):
+    caps, accepted = real_caps(server_path), {}
+    counting = " ".join(f"item {letter}," for letter in "abcdefghijklmnopqrstuvwxyz")
+    ask = [{"role": "user", "content": f"Repeat this text exactly:\n\n{counting}"}]
+    for match in (6, 24):
+        settings = Settings(threads=1, ctx=512, slots=1, spec="ngram", draft_len=4, ngram_match=match)
+        command = render(settings, caps, program=str(server_path), model=str(small_model)).command
+        with Server(command, caps, tmp_path / "log") as server:
+            # The answer is begun for it, so that even a small model goes on copying.
+            begun = server.client._tokenize("item a, item b,", add_special=False)
+            prompt = server.client.prompt_tokens(ask) + begun
+            answer = server.client.complete(prompt, max_tokens=32, sampling={"temperature": 0})
+        accepted[match] = answer.accepted or 0
+    assert accepted[6] > accepted[24]
+
+
 def test_the_built_in_dialect_agrees_with_the_real_help(server_path):
     caps = real_caps(server_path)
     built_in = of_dialect(caps.dialect)
@@ -207,6 +223,17 @@ def test_failure_kind_04_a_draft_file_comes_with_its_type_and_only_with_it():
     assert words(JUNE, draft="d", spec="draft") == "-md d"
     assert words(OLD, draft="d", spec="ngram") == "--spec-type ngram-mod"
     assert words(OLD, draft="d", spec="none") == ""
+
+
+@pytest.mark.parametrize(
+    ("caps", "expected"),
+    [
+        (IK, "--spec-type ngram-mod:ngram_size_n=8 --spec-type mtp:n_max=2"),
+        (NEW, "--spec-type ngram-mod,draft-mtp --spec-ngram-mod-n-match 8 --spec-draft-n-max 2"),
+    ],
+)
+def test_in_a_chain_the_match_goes_to_the_ngrams_and_the_length_to_the_model(caps, expected):
+    assert words(caps, spec="ngram+mtp", draft_len=2, ngram_match=8) == expected
 
 
 def test_a_short_ngram_draft_lowers_mainlines_minimum_too():

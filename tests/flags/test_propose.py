@@ -166,6 +166,12 @@ def test_speculation_uses_the_best_drafter_at_hand():
         chosen(DENSE, machine(), spec="draft")
 
 
+def test_mainline_is_given_the_short_ngram_match_that_ik_has_by_default():
+    assert chosen(DENSE, machine(), MAINLINE).ngram_match == 12
+    assert chosen(DENSE, machine(), IK).ngram_match is None
+    assert chosen(DENSE, machine(), MAINLINE, spec="none").ngram_match is None
+
+
 def test_ik_gets_a_small_batch_for_mtp_with_a_large_vocabulary():
     wide = model(arch="qwen35", mtp=1, vocab=100_000)
     assert (chosen(wide, machine()).batch, chosen(wide, machine(), MAINLINE).batch) == (512, 2048)

@@ -116,6 +116,16 @@ def test_a_likely_gain_gets_twice_the_rounds_before_the_baseline_is_kept(space):
     assert max(result.comparisons[0].rounds for result in results) <= 16
 
 
+def test_on_mainline_every_ngram_rival_gets_the_short_match_and_no_other_does(tmp_path):
+    space, runner = space_for(tmp_path, "mainline"), SimulatedRunner(DRAFTS_WELL, 0)
+    Search(space).run(session_for(runner))
+    launched = {(trial.config.settings.spec, trial.config.settings.ngram_match) for trial in runner.trials}
+    assert {("ngram", 12), ("ngram+draft", 12), ("draft", None)} <= launched
+    assert all((match == 12) == ("ngram" in (spec or "")) for spec, match in launched)
+    typed = space.config(space.engines[0], Settings(spec="ngram"))
+    assert space.with_speculation(typed, "ngram").settings.ngram_match == 12
+
+
 def test_an_unlucky_launch_does_not_hide_what_ngrams_gain(tmp_path):
     class Unlucky(SimulatedRunner):
         def run(self, trial, launch, waits, record):
