@@ -22,7 +22,7 @@ class _Client(Client):
     def start(self, **options: Any) -> None:
         """dask leaves a client that was refused open, which then hangs at exit and prints a traceback."""
         try:
-            super().start(**options)
+            super().start(**options)  # type: ignore[no-untyped-call]
         except BaseException:
             with suppress(Exception):
                 self.close(timeout=CONNECT_S)
