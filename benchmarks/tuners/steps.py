@@ -80,10 +80,11 @@ def retime(case):
         return
     found = picks(case)
     (case.folder / "picks.json").write_text(json.dumps(found, indent=2))
-    unseen = [(name, SUBJECTS - 1 - index) for index in range(case.rounds) for name in WORKLOADS]
     seen = {sample.prompt for name in ("grid", "sweep") for sample in read_samples(case.folder / name)[0]}
-    if seen & {f"{name}-{number}" for name, number in unseen}:
-        sys.exit("A search has seen prompts of the last timing. Ask for fewer --rounds.")
+    free = [n for n in reversed(range(SUBJECTS)) if not seen & {f"{name}-{n}" for name in WORKLOADS}]
+    if len(free) < case.rounds:
+        sys.exit(f"The searches left only {len(free)} subjects unseen. Ask for fewer --rounds.")
+    unseen = [(name, number) for number in free[: case.rounds] for name in WORKLOADS]
     lines = (json.dumps({"workload": name, "prompt": builtin_prompt(name, n)}) for name, n in unseen)
     prompts = case.folder / "unseen.jsonl"
     prompts.write_text("\n".join(lines))
