@@ -1,6 +1,6 @@
 """mtptune against other ways of tuning: python -m benchmarks.tuners --ik PATH -o DIR
 
-It takes about three hours on two cores, and needs the extra `benchmarks`. The same folder resumes.
+It takes four hours or more on two cores, and needs the extra `benchmarks`. The same folder resumes.
 """
 
 import argparse
