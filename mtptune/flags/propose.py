@@ -173,7 +173,10 @@ def _choose_speculation(plan: Plan) -> None:
             "spec", "mtp", "The model's MTP head drafts tokens, and one pass over the weights checks them."
         )
     elif plan.draft and kinds[0] != "ngram":
-        why = f"{plan.draft.path.name} drafts tokens, and one pass over the model's weights checks them."
+        why = (
+            f"{plan.draft.path.name} drafts tokens, and one pass over the model's weights checks them. "
+            "That can be slower than no drafter, above all on prose: `mtptune sweep` measures it."
+        )
         plan.choose("spec", kinds[0], why)
     elif plan.model.is_recurrent:
         plan.leave("spec", f"{no_head} Long n-gram drafts would each need copies of the recurrent state.")
