@@ -14,8 +14,8 @@ from pathlib import Path
 
 from mtptune.probe.bandwidth import buffer_bytes, spread_cpus
 from mtptune.probe.machine import LIVE_ROOT, probe_machine
+from mtptune.probe.sysfs import Tree
 from mtptune.probe.topology import read_cpuinfo, read_topology
-from mtptune.probe.tree import Tree
 
 ROUNDS = 5
 START_ROUNDS = 15

@@ -3,7 +3,7 @@
     MTPTUNE_TEST_IK=/path/to/llama-server python benchmarks/prediction.py [MODEL...]
 
 The first table is a test, except that a layer's cost was fitted to the 135M model. The others are not: the
-shares in mtptune/flags/estimate.py were fitted to the same published reports; they show what the fit leaves.
+shares in flags/predict/speed.py were fitted to the same published reports; they show what the fit leaves.
 """
 
 import os
@@ -18,13 +18,13 @@ import yaml
 from platformdirs import user_cache_path
 
 from mtptune.demo.models import SAMPLES, sample_model
-from mtptune.flags.estimate import READ_SHARE_OF_PEAK, VERIFY_DENSE, VERIFY_MOE, cpu_share
-from mtptune.flags.propose import propose
-from mtptune.flags.settings import Settings
-from mtptune.flags.speculation import speedup, token_acceptance
-from mtptune.launch.engine import inspect_engine
-from mtptune.launch.sampler import Sampler
-from mtptune.launch.server import Server
+from mtptune.flags.predict.speculation import speedup, token_acceptance
+from mtptune.flags.predict.speed import READ_SHARE_OF_PEAK, VERIFY_DENSE, VERIFY_MOE, cpu_share
+from mtptune.flags.propose.proposal import propose
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import inspect_engine
+from mtptune.launch.process.resource_monitor import Sampler
+from mtptune.launch.server.server import Server
 from mtptune.model.reader import read_model
 from mtptune.probe.machine import probe_machine
 from mtptune.probe.profile import peak_gbs

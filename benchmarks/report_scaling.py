@@ -18,7 +18,7 @@ from mtptune.report.data import report_data
 from mtptune.report.markdown import render_markdown
 from mtptune.report.page import write_page
 from mtptune.report.terminal import print_run
-from mtptune.sweep.run import load_run
+from mtptune.sweep.runs.folder import load_run
 from tests.support.runs import long_run
 
 SMALL, LARGE = 10_000, 100_000

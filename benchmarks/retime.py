@@ -18,7 +18,7 @@ from pathlib import Path
 
 from scipy.stats import t as student
 
-from mtptune.sweep.prompts.builtin import builtin_prompt
+from mtptune.sweep.workloads.builtin.prompts import builtin_prompt
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -8,7 +8,7 @@ from statistics import fmean
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from mtptune.sweep.search import Search
+from mtptune.sweep.strategies.search.strategy import Search
 from tests.support.simulation import World, score, space_for
 
 SWEEPS = int(sys.argv[1]) if sys.argv[1:] else 200

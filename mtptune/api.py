@@ -14,15 +14,14 @@ import pandas as pd
 from pydantic import ValidationError
 
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.flags import propose as proposing
-from mtptune.flags.settings import Settings
-from mtptune.launch.registry import find_capabilities
+from mtptune.flags.propose import proposal as proposing
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.registry import find_capabilities
 from mtptune.model.reader import read_with_drafter
 from mtptune.probe import profile as profiles
-from mtptune.probe.machine import probe_machine
-from mtptune.probe.profiles import resolve_profile
-from mtptune.sweep import run as runs
-from mtptune.sweep.tables import samples_frame, summary_frame
+from mtptune.probe.machine import probe_machine, resolve_profile
+from mtptune.sweep.runs import folder as runs
+from mtptune.sweep.runs.tables import samples_frame, summary_frame
 
 __all__ = ["Finding", "InputError", "MtptuneError", "Profile", "Proposal", "load_run", "probe", "propose"]
 

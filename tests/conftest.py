@@ -72,7 +72,7 @@ def cached(make):
 
 @pytest.fixture(scope="session")
 def portable_path():
-    from mtptune.launch.install import install_portable
+    from mtptune.launch.builds.install import install_portable
 
     return cached(install_portable).path
 

@@ -12,8 +12,8 @@ from typer.main import get_command
 
 from docs import make_reference
 from mtptune.cli import app
-from mtptune.sweep.grid_file import read_grid
-from mtptune.sweep.prompt_file import read_prompts
+from mtptune.sweep.jobs.grid_file import read_grid
+from mtptune.sweep.workloads.prompt_file import read_prompts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.tuners import sampling, steps, table
 from benchmarks.tuners.cases import ENGINES, MODELS, Case, model_file
-from mtptune.launch.install import install_native
-from mtptune.launch.registry import find_engine
+from mtptune.launch.builds.install import install_native
+from mtptune.launch.builds.registry import find_engine
 from mtptune.probe.machine import current_profile
 
 STEPS = {

@@ -6,8 +6,8 @@ import time
 from collections import Counter
 
 from mtptune.cli import main
-from mtptune.launch.client import Client
-from mtptune.launch.server import Server
+from mtptune.launch.server.client import Client
+from mtptune.launch.server.server import Server
 
 spent = Counter()
 

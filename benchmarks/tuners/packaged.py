@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from mtptune.launch.process import Child
+from mtptune.launch.process.child import Child
 
 SCRIPTS = Path(sys.executable).parent
 OPTIMUS_TRIALS = 4

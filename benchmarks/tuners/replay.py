@@ -5,10 +5,10 @@ from statistics import fmean
 
 import optuna
 
-from mtptune.flags.settings import Settings
-from mtptune.sweep.sample import grouped
-from mtptune.sweep.space import without_idle_drafting
-from mtptune.sweep.stats import level
+from mtptune.flags.tables.settings import Settings
+from mtptune.sweep.samples.sample import grouped
+from mtptune.sweep.samples.stats import level
+from mtptune.sweep.steps.space import without_idle_drafting
 
 SEEDS = 51
 SAMPLERS = {

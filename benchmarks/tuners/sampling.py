@@ -6,12 +6,12 @@ import time
 from contextlib import ExitStack
 
 from benchmarks.tuners.cases import TOKENS
-from mtptune.flags.command import Command
-from mtptune.launch.engine import inspect_engine
-from mtptune.launch.sampler import Sampler
-from mtptune.launch.server import Server
-from mtptune.sweep.runner import WARM_UP
-from mtptune.sweep.sampling import GREEDY
+from mtptune.flags.commands.command import Command
+from mtptune.launch.builds.engine import inspect_engine
+from mtptune.launch.process.resource_monitor import Sampler
+from mtptune.launch.server.server import Server
+from mtptune.sweep.measure.runner import WARM_UP
+from mtptune.sweep.workloads.sampling import GREEDY
 
 SECONDS = 45
 

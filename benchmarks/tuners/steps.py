@@ -9,8 +9,8 @@ import time
 
 from benchmarks.tuners import packaged, replay
 from benchmarks.tuners.cases import TOKENS, WORKLOADS
-from mtptune.sweep.prompts.builtin import builtin_prompt
-from mtptune.sweep.run import load_run, read_samples
+from mtptune.sweep.runs.folder import load_run, read_samples
+from mtptune.sweep.workloads.builtin.prompts import builtin_prompt
 
 WORK = ("--tokens", TOKENS, "--workload", ",".join(WORKLOADS))
 SUBJECTS = 32  # of each built-in workload; searches begin at the first, and the last timing at the last

@@ -7,9 +7,9 @@ from statistics import fmean
 
 from benchmarks.tuners.cases import WORKLOADS
 from benchmarks.tuners.packaged import PEERS
-from mtptune.sweep.run import load_run
-from mtptune.sweep.sample import grouped
-from mtptune.sweep.stats import Estimate, level, ratio
+from mtptune.sweep.runs.folder import load_run
+from mtptune.sweep.samples.sample import grouped
+from mtptune.sweep.samples.stats import Estimate, level, ratio
 
 SPEED = attrgetter("decode_tps")
 

@@ -4,7 +4,7 @@ import typer
 
 from mtptune.cli import options
 from mtptune.cli import run_options as run
-from mtptune.sweep.objective import Objective
+from mtptune.sweep.samples.objective import Objective
 
 
 def command(
@@ -24,9 +24,9 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Measure what each flag is worth, and find the shortest command that is as fast."""
+    from mtptune.check.user_command import read_typed
     from mtptune.cli.running import carry_out, request_from
-    from mtptune.sweep.prepare import prepare_ablation
-    from mtptune.sweep.typed import read_typed
+    from mtptune.sweep.jobs.prepare import prepare_ablation
 
     request = request_from(budget, objective, tokens, prompts, workload, sampling, timeout, pause)
     job = prepare_ablation(read_typed(text, shell, engine=engine), request)

@@ -4,7 +4,7 @@ import typer
 
 from mtptune.cli import options
 from mtptune.cli import run_options as run
-from mtptune.sweep.objective import Objective
+from mtptune.sweep.samples.objective import Objective
 
 
 def command(
@@ -41,10 +41,10 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Time one command, several against the first, or a running server."""
+    from mtptune.check.user_command import read_typed
     from mtptune.cli.running import carry_out, fresh_folder, request_from
     from mtptune.core.errors import InputError
-    from mtptune.sweep.prepare import prepare_bench, prepare_url_bench
-    from mtptune.sweep.typed import read_typed
+    from mtptune.sweep.jobs.prepare import prepare_bench, prepare_url_bench
 
     request = request_from(budget, objective, tokens, prompts, workload, sampling, timeout, pause)
     if url and not commands:

@@ -10,8 +10,8 @@ import typer
 from mtptune.cli import options
 
 if TYPE_CHECKING:
-    from mtptune.launch.checkup import Checkup
-    from mtptune.launch.trial import Evidence
+    from mtptune.check.command import Checkup
+    from mtptune.check.trial_launch import Evidence
 
 _MAX_BYTES = 1 << 18
 # The facts worth a line on the screen; --json has them all.
@@ -49,9 +49,9 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Review a pasted command flag by flag, and correct it for an engine."""
+    from mtptune.check.command import check_command, check_log
     from mtptune.cli import output
     from mtptune.core.errors import InputError
-    from mtptune.launch.checkup import check_command, check_log
 
     if run and log:
         raise InputError(

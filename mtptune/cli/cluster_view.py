@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from mtptune.cli import running
 from mtptune.cli.output import err, out, print_error, print_findings, print_json, print_line
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.sweep.forecast import forecast
-from mtptune.sweep.request import Request
-from mtptune.sweep.run import Run
-from mtptune.sweep.sweep_options import SweepOptions
+from mtptune.sweep.jobs.dry_run import forecast
+from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.jobs.sweep_options import SweepOptions
+from mtptune.sweep.runs.folder import Run
 
 if TYPE_CHECKING:  # it needs the extra
     from mtptune.cluster.sweeps import GroupSweep

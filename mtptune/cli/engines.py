@@ -10,7 +10,7 @@ from mtptune.cli import options
 
 if TYPE_CHECKING:
     from mtptune.core.findings import Finding
-    from mtptune.launch.engine import Engine
+    from mtptune.launch.builds.engine import Engine
 
 app = typer.Typer(help="Find, register and install llama-server builds.", rich_markup_mode=None)
 
@@ -33,7 +33,7 @@ def _group(context: typer.Context, as_json: options.Json = False) -> None:
 def list_(context: typer.Context, as_json: options.Json = False) -> None:
     """Show each build's dialect, version, devices and instruction sets."""
     from mtptune.cli.output import print_findings, print_json, print_line
-    from mtptune.launch.registry import merit, survey
+    from mtptune.launch.builds.registry import merit, survey
 
     engines, broken = survey()
     findings = [*broken, *_findings(engines)]
@@ -66,7 +66,7 @@ def add(
     as_json: options.Json = False,
 ) -> None:
     """Register a build of your own. A name that exists moves to the new path."""
-    from mtptune.launch.registry import add_engine
+    from mtptune.launch.builds.registry import add_engine
 
     _report(add_engine(name, path), " is registered", as_json or context.obj)
 
@@ -86,7 +86,7 @@ def install(
 ) -> None:
     """Install llama.cpp, or reuse what is installed."""
     from mtptune.cli.output import progress
-    from mtptune.launch.install import install_native, install_portable
+    from mtptune.launch.builds.install import install_native, install_portable
 
     with progress() as update:
         engine = install_native(update) if kind is Kind.native else install_portable(update)
@@ -97,7 +97,7 @@ def install(
 def remove(context: typer.Context, name: Name, as_json: options.Json = False) -> None:
     """Forget a build. Its files are deleted only if mtptune installed them."""
     from mtptune.cli.output import print_json, print_line
-    from mtptune.launch.registry import remove_engine
+    from mtptune.launch.builds.registry import remove_engine
 
     deleted = remove_engine(name)
     if as_json or context.obj:
@@ -111,7 +111,7 @@ def remove(context: typer.Context, name: Name, as_json: options.Json = False) ->
 def _findings(engines: "list[Engine]") -> "list[Finding]":
     if not engines:
         return []
-    from mtptune.launch.engine import engine_findings
+    from mtptune.launch.builds.engine import engine_findings
     from mtptune.probe.machine import probe_machine
 
     profile = probe_machine(measure=False)

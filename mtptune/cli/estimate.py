@@ -58,11 +58,11 @@ def command(
     from mtptune.cli.output import print_json
     from mtptune.cli.plan_view import print_forecast
     from mtptune.core.errors import InputError
-    from mtptune.flags.forecast import Figures, forecast_figures, forecast_model
-    from mtptune.flags.settings import Settings
-    from mtptune.launch.registry import find_capabilities
+    from mtptune.flags.propose.estimate import Figures, forecast_figures, forecast_model
+    from mtptune.flags.tables.settings import Settings
+    from mtptune.launch.builds.registry import find_capabilities
     from mtptune.model.reader import read_with_drafter
-    from mtptune.probe.profiles import resolve_profile
+    from mtptune.probe.machine import resolve_profile
 
     figures = Figures.from_options(**{name: arguments[name] for name in Figures.model_fields})
     if model:

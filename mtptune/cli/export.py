@@ -55,7 +55,7 @@ def command(
     from mtptune.cli.output import err, print_findings, print_json, print_line
     from mtptune.deploy.winner import read_winner
     from mtptune.report.exports.export import export, save
-    from mtptune.sweep.run import load_run
+    from mtptune.sweep.runs.folder import load_run
 
     made = export(read_winner(load_run(folder), workload), format_.value, name=name, host=host, port=port)
     output = None if output == Path("-") else output

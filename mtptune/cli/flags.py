@@ -19,11 +19,11 @@ def command(
     """Write the command line for a model, with a reason for each flag."""
     from mtptune.cli.output import print_json
     from mtptune.cli.plan_view import print_proposal
-    from mtptune.flags.propose import propose
-    from mtptune.flags.settings import Settings
-    from mtptune.launch.registry import find_capabilities
+    from mtptune.flags.propose.proposal import propose
+    from mtptune.flags.tables.settings import Settings
+    from mtptune.launch.builds.registry import find_capabilities
     from mtptune.model.reader import read_with_drafter
-    from mtptune.probe.profiles import resolve_profile
+    from mtptune.probe.machine import resolve_profile
 
     fixed = Settings.from_assignments(assignments or ())
     target, drafter = read_with_drafter(model, draft)

@@ -12,7 +12,7 @@ from mtptune.cli.export import Workload
 
 if TYPE_CHECKING:
     from mtptune.core.findings import Finding
-    from mtptune.launch.serve import Ready
+    from mtptune.launch.server.serve import Ready
 
 _VERDICTS = {True: "yes", False: "NO", None: "unknown"}
 
@@ -40,9 +40,9 @@ def command(
     from mtptune.cli.output import err, print_findings, print_line
     from mtptune.core.errors import InputError
     from mtptune.deploy.deployment import of_model, of_run
-    from mtptune.flags.dialect import without_address
-    from mtptune.flags.settings import Settings
-    from mtptune.launch.serve import check_address, exposure, has_key, serve
+    from mtptune.flags.commands.argv import without_address
+    from mtptune.flags.tables.settings import Settings
+    from mtptune.launch.server.serve import check_address, exposure, has_key, serve
 
     args = engine_args or []
     if not os.path.exists(source):  # noqa: PTH110 (never raises)

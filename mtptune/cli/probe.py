@@ -40,7 +40,7 @@ def command(
     from mtptune.cli.output import err, print_json, print_line
     from mtptune.cli.profile_view import print_profile
     from mtptune.probe.machine import probe_machine, remember
-    from mtptune.probe.profiles import save_profile, with_results_kept
+    from mtptune.probe.profile_files import save_profile, with_results_kept
 
     if output:
         _check_output(output, dmidecode, nvidia_smi)

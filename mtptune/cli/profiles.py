@@ -21,7 +21,7 @@ def list_profiles(context: typer.Context, as_json: Json = False) -> None:
     """List the bundled profiles."""
     from mtptune.cli.output import print_json
     from mtptune.cli.profile_view import print_list
-    from mtptune.probe.profiles import bundled_profiles
+    from mtptune.probe.profile_files import bundled_profiles
 
     profiles = bundled_profiles()
     if as_json or context.obj:
@@ -40,7 +40,7 @@ def show(
     """Check a profile and show it."""
     from mtptune.cli.output import print_json
     from mtptune.cli.profile_view import print_profile
-    from mtptune.probe.profiles import load_profile, profile_text
+    from mtptune.probe.profile_files import load_profile, profile_text
 
     profile = load_profile(name)
     if as_json or context.obj:
@@ -63,8 +63,9 @@ def match(
     """Rank the bundled profiles by how like this machine they are."""
     from mtptune.cli.output import print_json
     from mtptune.cli.profile_view import print_matches
+    from mtptune.probe.machine import resolve_profile
     from mtptune.probe.match import nearest
-    from mtptune.probe.profiles import bundled_profiles, resolve_profile
+    from mtptune.probe.profile_files import bundled_profiles
 
     matches = nearest(resolve_profile(name or profile), bundled_profiles())
     if as_json or context.obj:

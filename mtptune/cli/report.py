@@ -9,7 +9,7 @@ import typer
 from mtptune.cli import options
 
 if TYPE_CHECKING:
-    from mtptune.sweep.run import Run
+    from mtptune.sweep.runs.folder import Run
 
 
 def command(
@@ -45,7 +45,7 @@ def command(
     from mtptune.core.errors import InputError
     from mtptune.report import data, files, terminal
     from mtptune.report.markdown import render_markdown
-    from mtptune.sweep.run import load_run
+    from mtptune.sweep.runs.folder import load_run
 
     if markdown + as_json + bool(plot and not output) > 1:
         raise InputError("--json, --markdown and --plot each write to stdout.", "Give only one of them.")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mtptune.sweep.objective import Objective
+from mtptune.sweep.samples.objective import Objective
 
 BUDGET = "8h"
 TOKENS = 128

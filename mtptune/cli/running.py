@@ -15,17 +15,17 @@ from mtptune.cli.output import err, out, print_findings, print_json, print_line,
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import home
 from mtptune.core.progress import Progress
-from mtptune.flags.command import Command
+from mtptune.core.units import clock, parse_mib, parse_seconds
+from mtptune.flags.commands.command import Command
 from mtptune.report.widgets import table
-from mtptune.sweep.forecast import forecast
-from mtptune.sweep.job import Job, execute
-from mtptune.sweep.objective import Objective
-from mtptune.sweep.request import Request
-from mtptune.sweep.result import Entry
-from mtptune.sweep.run import Run
-from mtptune.sweep.sampling import parse_sampling
-from mtptune.sweep.session import Limits
-from mtptune.sweep.units import clock, parse_mib, parse_seconds
+from mtptune.sweep.jobs.dry_run import forecast
+from mtptune.sweep.jobs.job import Job, execute
+from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.measure.session import Limits
+from mtptune.sweep.runs.folder import Run
+from mtptune.sweep.runs.result import Entry
+from mtptune.sweep.samples.objective import Objective
+from mtptune.sweep.workloads.sampling import parse_sampling
 
 INTERRUPTED = 130
 

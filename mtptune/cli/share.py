@@ -21,7 +21,7 @@ def command(
 
     from mtptune.cli.output import print_findings, print_json, print_line
     from mtptune.deploy.sharing import share
-    from mtptune.sweep.run import load_run
+    from mtptune.sweep.runs.folder import load_run
 
     done = share(load_run(folder), output)
     if as_json:

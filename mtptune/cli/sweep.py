@@ -5,7 +5,7 @@ import typer
 
 from mtptune.cli import options
 from mtptune.cli import run_options as run
-from mtptune.sweep.objective import Objective
+from mtptune.sweep.samples.objective import Objective
 
 
 def command(
@@ -75,10 +75,10 @@ def command(
     """Search for the fastest settings, and prove the gain."""
     from mtptune.cli.cluster_view import sweep_on_cluster
     from mtptune.cli.running import carry_out, request_from
-    from mtptune.flags.settings import Settings
-    from mtptune.sweep.prepare_sweep import prepare_sweep
-    from mtptune.sweep.sweep_options import SweepOptions
-    from mtptune.sweep.units import parse_counts
+    from mtptune.core.units import parse_counts
+    from mtptune.flags.tables.settings import Settings
+    from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
+    from mtptune.sweep.jobs.sweep_options import SweepOptions
 
     request = request_from(
         budget, objective, tokens, prompts, workload, sampling, timeout, pause, max_vram, max_ram

@@ -13,14 +13,14 @@ from mtptune.cluster.connection import version_problem, workers_by_host
 from mtptune.cluster.hosts import outcome
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.findings import Finding
-from mtptune.launch.engine import Engine
+from mtptune.launch.builds.engine import Engine
 from mtptune.model.info import ModelInfo
 from mtptune.model.reader import read_model
 from mtptune.probe.match import differences
-from mtptune.sweep.launcher import HostLostError
-from mtptune.sweep.request import Request
-from mtptune.sweep.site import Machine, Site
-from mtptune.sweep.sweep_options import SweepOptions
+from mtptune.sweep.jobs.host_setup import Machine, Site
+from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.jobs.sweep_options import SweepOptions
+from mtptune.sweep.measure.dispatcher import HostLostError
 
 # Without root the DIMMs are unknown, and only bandwidth shows that one machine has half the channels.
 BANDWIDTH_TOLERANCE = 0.3

@@ -18,12 +18,12 @@ from mtptune.cluster.connection import workers_by_host
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import write_failure
 from mtptune.core.findings import Finding
-from mtptune.sweep.config import Trial
-from mtptune.sweep.job import Job
-from mtptune.sweep.launcher import HostLostError
-from mtptune.sweep.run import log_name
-from mtptune.sweep.runner import Record, Runner, Waits
-from mtptune.sweep.sample import Sample
+from mtptune.sweep.jobs.job import Job
+from mtptune.sweep.measure.config import Trial
+from mtptune.sweep.measure.dispatcher import HostLostError
+from mtptune.sweep.measure.runner import Record, Runner, Waits
+from mtptune.sweep.runs.folder import log_name
+from mtptune.sweep.samples.sample import Sample
 
 LOOK_S = 3.0  # longer than a beat, so it is silence that makes us ask the scheduler
 RETURN_S = 30.0  # for dask to restart the last worker

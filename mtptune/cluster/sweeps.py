@@ -15,13 +15,13 @@ from mtptune.cluster.fleet import Group, find_groups, is_same_kind, moved
 from mtptune.cluster.hosts import ClusterHosts
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.progress import Progress
-from mtptune.sweep.header import Header
-from mtptune.sweep.job import Job, execute
-from mtptune.sweep.prepare_sweep import prepare_sweep
-from mtptune.sweep.request import Request
-from mtptune.sweep.run import HEADER, Run, read_record
-from mtptune.sweep.site import Machine, Site
-from mtptune.sweep.sweep_options import SweepOptions
+from mtptune.sweep.jobs.host_setup import Machine, Site
+from mtptune.sweep.jobs.job import Job, execute
+from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
+from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.jobs.sweep_options import SweepOptions
+from mtptune.sweep.runs.folder import HEADER, Run, read_record
+from mtptune.sweep.runs.header import Header
 
 
 @dataclass(frozen=True)

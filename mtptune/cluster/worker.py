@@ -14,14 +14,14 @@ from filelock import FileLock, Timeout
 
 from mtptune.core.errors import InputError
 from mtptune.core.files import home
-from mtptune.launch.server import LOG_PART_BYTES
-from mtptune.sweep.config import Trial
-from mtptune.sweep.request import Request
-from mtptune.sweep.run import to_json
-from mtptune.sweep.runner import ServerRunner, Waits
-from mtptune.sweep.sample import Sample
-from mtptune.sweep.site import Site, read_site
-from mtptune.sweep.sweep_options import SweepOptions
+from mtptune.launch.server.server import LOG_PART_BYTES
+from mtptune.sweep.jobs.host_setup import Site, read_site
+from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.jobs.sweep_options import SweepOptions
+from mtptune.sweep.measure.config import Trial
+from mtptune.sweep.measure.runner import ServerRunner, Waits
+from mtptune.sweep.runs.folder import to_json
+from mtptune.sweep.samples.sample import Sample
 
 MODEL_FOLDERS = "MTPTUNE_MODELS"
 BEAT_S = 1.0

@@ -8,7 +8,7 @@ from pathlib import Path
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import home, write_failure
 from mtptune.core.progress import Progress, silent
-from mtptune.launch.install_workspace import require_space, workspace
+from mtptune.launch.builds.install_workspace import require_space, workspace
 from mtptune.model.reader import read_model
 
 # Q8_0 stores 32 weights in 34 bytes, and bfloat16 in 64.

@@ -3,14 +3,14 @@
 from mtptune.core.files import home
 from mtptune.core.progress import Progress
 from mtptune.demo.models import SAMPLES, is_ready, sample_model
-from mtptune.flags.settings import Settings
-from mtptune.launch.install import install_portable
-from mtptune.launch.registry import find_engine, list_engines
-from mtptune.sweep.job import Job
-from mtptune.sweep.prepare_sweep import prepare_sweep
-from mtptune.sweep.request import Request
-from mtptune.sweep.session import Limits
-from mtptune.sweep.sweep_options import SweepOptions
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.install import install_portable
+from mtptune.launch.builds.registry import find_engine, list_engines
+from mtptune.sweep.jobs.job import Job
+from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
+from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.jobs.sweep_options import SweepOptions
+from mtptune.sweep.measure.session import Limits
 
 MODEL = "smollm2-360m"
 DRAFTER = "smollm2-135m"

@@ -9,21 +9,21 @@ from pathlib import Path
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.deploy.trust import reach
 from mtptune.deploy.winner import MODEL_FLAGS, Winner, engine_record, read_winner
 from mtptune.flags.capabilities import Capabilities
-from mtptune.flags.catalogue import role_of
-from mtptune.flags.command import Command
-from mtptune.flags.propose import propose
-from mtptune.flags.settings import Settings
-from mtptune.flags.words import Flags, joined, split_flags
-from mtptune.launch.engine import Engine, engine_findings, inspect_engine
-from mtptune.launch.registry import find_engine
-from mtptune.launch.serve import with_engine_args
+from mtptune.flags.commands.argv import Flags, joined, split_flags
+from mtptune.flags.commands.command import Command
+from mtptune.flags.propose.proposal import propose
+from mtptune.flags.tables.catalogue import role_of
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import Engine, engine_findings, inspect_engine
+from mtptune.launch.builds.registry import find_engine
+from mtptune.launch.server.serve import with_engine_args
+from mtptune.launch.trust import reach
 from mtptune.model.reader import read_model, read_with_drafter
 from mtptune.probe.machine import current_profile, probe_machine
 from mtptune.probe.match import differences
-from mtptune.sweep.run import load_run
+from mtptune.sweep.runs.folder import load_run
 
 _AGAIN = "Sweep again to see whether these settings still win."
 

@@ -9,13 +9,13 @@ from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.deploy.profile_edit import append_result, editing
 from mtptune.deploy.winner import engine_record, finished
-from mtptune.flags.settings import Settings
+from mtptune.flags.tables.settings import Settings
 from mtptune.probe.match import differences
 from mtptune.probe.profile import SharedModel, SharedResult
-from mtptune.probe.profiles import read_profile, save_profile
-from mtptune.sweep.header import Header
-from mtptune.sweep.result import Result
-from mtptune.sweep.run import Run
+from mtptune.probe.profile_files import read_profile, save_profile
+from mtptune.sweep.runs.folder import Run
+from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.result import Result
 
 _SWEEPS = ("search", "grid", "drafter")
 _FIGURES = {"gain", "gain_low", "gain_high", "decode_tps", "prefill_tps"}

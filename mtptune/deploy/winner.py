@@ -8,15 +8,15 @@ from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
-from mtptune.deploy.trust import check_environment, check_program, is_tuning, split_prefix
 from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
-from mtptune.flags.command import Command
-from mtptune.flags.dialect import canonical, split_flags, without_address
-from mtptune.flags.words import Flags, Words, joined
-from mtptune.sweep.header import Header
-from mtptune.sweep.objective import WORDS
-from mtptune.sweep.result import Entry, Result
-from mtptune.sweep.run import RESULT, Run
+from mtptune.flags.commands.argv import Flags, Words, joined, split_flags, without_address
+from mtptune.flags.commands.command import Command
+from mtptune.flags.tables.catalogue import canonical
+from mtptune.launch.trust import check_environment, check_program, is_tuning, split_prefix
+from mtptune.sweep.runs.folder import RESULT, Run
+from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.result import Entry, Result
+from mtptune.sweep.samples.objective import WORDS
 
 MODEL_FLAGS = ("--model", "--model-draft")
 _FILE_FLAGS = (*MODEL_FLAGS, "--mmproj", "--lora", "--control-vector")

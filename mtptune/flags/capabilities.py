@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from mtptune.core.errors import InputError
-from mtptune.flags.catalogue import all_flags, lookup, plain
+from mtptune.flags.tables.catalogue import all_flags, lookup, plain
 
 DIALECTS = ("ik", "ik-june", "mainline-9222", "mainline")
 

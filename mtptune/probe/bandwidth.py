@@ -18,8 +18,8 @@ import numpy as np
 from mtptune.core.text import MIB
 from mtptune.probe.kernels import FILL, Kernel, Words, kernels
 from mtptune.probe.profile import Node, Profile
+from mtptune.probe.sysfs import Tree
 from mtptune.probe.topology import Topology
-from mtptune.probe.tree import Tree
 
 CHUNK_BYTES = 16 * MIB  # read in one call: long enough that threads rarely queue for the GIL
 WINDOW_S = 0.1

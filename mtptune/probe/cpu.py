@@ -6,8 +6,8 @@ from collections import Counter
 from mtptune.probe.isa import isa_from_flags
 from mtptune.probe.limits import Limits
 from mtptune.probe.profile import Cpu
+from mtptune.probe.sysfs import Tree, label
 from mtptune.probe.topology import Records, Topology
-from mtptune.probe.tree import Tree, label
 
 _HYPERVISORS = re.compile(
     r"vmware|virtualbox|innotek|qemu|\bkvm\b|bochs|\bxen\b|parallels|bhyve|openstack|virtual machine"

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mtptune.probe.tree import label, whole_number, without_colours
+from mtptune.probe.sysfs import label, whole_number, without_colours
 
 _UNIT_SHIFTS = {"b": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 _NO_VALUE = re.compile(

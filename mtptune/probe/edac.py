@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mtptune.core.text import MIB
 from mtptune.probe.channels import Key
 from mtptune.probe.dmi import DimmTable, Slot
-from mtptune.probe.tree import Tree, label
+from mtptune.probe.sysfs import Tree, label
 
 
 @dataclass(frozen=True)

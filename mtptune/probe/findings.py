@@ -8,7 +8,7 @@ from mtptune.probe.cpu import cpufreq_setting
 from mtptune.probe.cpulist import format_list
 from mtptune.probe.memory import Modules
 from mtptune.probe.profile import Cpu, Memory, Profile
-from mtptune.probe.tree import Tree
+from mtptune.probe.sysfs import Tree
 
 # Reads usually reach 70% of the peak or more. One empty channel in two would give under half.
 _LOW_SHARE_OF_PEAK = 0.55

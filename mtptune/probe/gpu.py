@@ -7,7 +7,7 @@ from mtptune.core.text import MIB
 from mtptune.probe.gpu_reports import amd_gpu, nvidia_gpu, parse_gpu_report
 from mtptune.probe.profile import Cpu, Gpu
 from mtptune.probe.programs import output_of
-from mtptune.probe.tree import Tree
+from mtptune.probe.sysfs import Tree
 
 
 def find_gpus(root: Tree, cpu: Cpu, *, live: bool) -> list[Gpu]:

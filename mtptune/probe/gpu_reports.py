@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from mtptune.core.text import MIB
 from mtptune.probe.profile import Gpu
-from mtptune.probe.tree import label, whole_number, without_colours
+from mtptune.probe.sysfs import label, whole_number, without_colours
 
 _NVIDIA_UNIFIED = re.compile(r"\b(GB10|Orin|Thor|Xavier|Tegra)\b")
 

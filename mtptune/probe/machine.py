@@ -20,10 +20,10 @@ from mtptune.probe.memory import Modules, find_modules, read_memory, with_module
 from mtptune.probe.numa import read_nodes
 from mtptune.probe.portable import portable_cpu, portable_memory
 from mtptune.probe.profile import Gpu, Profile, ThreadRate
-from mtptune.probe.profiles import read_profile, save_profile
+from mtptune.probe.profile_files import load_profile, read_profile, save_profile
 from mtptune.probe.programs import output_of
+from mtptune.probe.sysfs import Tree
 from mtptune.probe.topology import Topology, read_cpuinfo, read_topology
-from mtptune.probe.tree import Tree
 
 LIVE_ROOT = Path("/")
 
@@ -47,6 +47,11 @@ def probe_machine(
     if measure and root is None:
         profile = _measured(profile, topology)
     return _with_findings(profile, modules, tree)
+
+
+def resolve_profile(name_or_file: str | None) -> Profile:
+    """The named profile, or this machine."""
+    return current_profile() if name_or_file is None else load_profile(name_or_file)
 
 
 def current_profile() -> Profile:

@@ -11,7 +11,7 @@ from mtptune.probe.dmi import DimmTable
 from mtptune.probe.edac import Edac
 from mtptune.probe.limits import Limits
 from mtptune.probe.profile import Cpu, Memory, Node
-from mtptune.probe.tree import Tree, kib_as_gib
+from mtptune.probe.sysfs import Tree, kib_as_gib
 
 _NO_TABLE = Channels("No DIMM table could be read.")
 _VIRTUAL = "virtual machine"  # a system name that `is_hypervisor` knows

@@ -1,8 +1,8 @@
 """NUMA nodes. A node is not a socket: it may be part of one, or hold no CPUs or no memory."""
 
 from mtptune.probe.profile import Node
+from mtptune.probe.sysfs import Tree, kib_as_gib, whole_number
 from mtptune.probe.topology import Topology
-from mtptune.probe.tree import Tree, kib_as_gib, whole_number
 
 
 def read_nodes(root: Tree, topology: Topology) -> list[Node]:

@@ -8,7 +8,7 @@ from mtptune.probe.cpu import tidy_name
 from mtptune.probe.isa import isa_from_flags
 from mtptune.probe.profile import Cpu, Memory
 from mtptune.probe.programs import output_of
-from mtptune.probe.tree import fields_of, label, whole_number
+from mtptune.probe.sysfs import fields_of, label, whole_number
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from mtptune.probe.cpulist import MAX_CPUS
-from mtptune.probe.tree import Tree, fields_of, whole_number
+from mtptune.probe.sysfs import Tree, fields_of, whole_number
 
 Cpus = frozenset[int]
 Records = Mapping[int, Mapping[str, str]]

@@ -16,7 +16,7 @@ from mtptune.report.document import (
     table,
 )
 from mtptune.report.view import View, name_of
-from mtptune.sweep.result import Entry, Result
+from mtptune.sweep.runs.result import Entry, Result
 
 NOTICEABLE = 0.10  # "no difference" needs a caveat when its interval leaves room for this much
 

@@ -24,7 +24,7 @@ from mtptune.report.outcomes import gain_cells
 from mtptune.report.problems import engine_words, machine_words, model_words
 from mtptune.report.redact import redacted
 from mtptune.report.view import View
-from mtptune.sweep.result import Entry
+from mtptune.sweep.runs.result import Entry
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from mtptune.report.answer import answer
 from mtptune.report.compare import comparison, run_names
 from mtptune.report.document import Part
 from mtptune.report.view import TEXT_ROWS, View
-from mtptune.sweep.run import Run
+from mtptune.sweep.runs.folder import Run
 
 PAGE_ROWS = 60
 

@@ -7,8 +7,8 @@ from mtptune.report.answer import findings
 from mtptune.report.compare import obstacles
 from mtptune.report.problems import failed_groups, log_of, void_reasons
 from mtptune.report.view import View
-from mtptune.sweep.run import Run
-from mtptune.sweep.sample import Sample
+from mtptune.sweep.runs.folder import Run
+from mtptune.sweep.samples.sample import Sample
 
 
 def report_data(runs: Sequence[Run]) -> dict[str, Any]:

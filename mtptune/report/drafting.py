@@ -5,7 +5,7 @@ from mtptune.report import wording as say
 from mtptune.report.document import Column, Paragraph, Section, aside, number, section, table
 from mtptune.report.outcomes import Cells, gain_cells, left_out
 from mtptune.report.view import View
-from mtptune.sweep.result import Crowd, Curve, Placement, Point, Result
+from mtptune.sweep.runs.result import Crowd, Curve, Placement, Point, Result
 
 POSITIONS_SHOWN = 8
 

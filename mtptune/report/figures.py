@@ -3,7 +3,7 @@
 from mtptune.report.charts import Colour, Reference, Row, RowChart, Series, XyChart
 from mtptune.report.document import Figure
 from mtptune.report.view import Measured, View
-from mtptune.sweep.result import Curve
+from mtptune.sweep.runs.result import Curve
 
 MOST_ROWS = 16
 MOST_PANELS = 8

@@ -8,7 +8,7 @@ from mtptune.core.files import write_atomic, write_failure
 from mtptune.report.compose import compose
 from mtptune.report.document import Figure
 from mtptune.report.markdown import render_markdown
-from mtptune.sweep.run import Run
+from mtptune.sweep.runs.folder import Run
 
 PAGE = "report.html"
 _OWN_PAGE = b'<meta name="generator" content="mtptune">'

@@ -7,7 +7,7 @@ from mtptune.report.compose import compose
 from mtptune.report.document import Block, Column, CommandLine, Notices, Paragraph, Table, Terms
 from mtptune.report.redact import redacted, redacted_command
 from mtptune.report.wording import LONGEST_CELL, LONGEST_TEXT, one_line
-from mtptune.sweep.run import Run
+from mtptune.sweep.runs.folder import Run
 
 # An underscore inside a word is plain already, and settings are full of them.
 _SPECIAL = re.compile(r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=-)-")

@@ -5,8 +5,8 @@ from mtptune.report import wording as say
 from mtptune.report.answer import command
 from mtptune.report.document import Column, Paragraph, Section, aside, code, number, section, table
 from mtptune.report.view import Measured, View, name_of
-from mtptune.sweep.objective import Objective
-from mtptune.sweep.result import Change, Gain, Result
+from mtptune.sweep.runs.result import Change, Gain, Result
+from mtptune.sweep.samples.objective import Objective
 
 Cells = dict[Column, str | None]
 

@@ -14,7 +14,7 @@ from mtptune.report.charts import Chart
 from mtptune.report.compose import compose
 from mtptune.report.palette import DARK, LIGHT
 from mtptune.report.wording import LONGEST_CELL, LONGEST_TEXT, one_line
-from mtptune.sweep.run import Run
+from mtptune.sweep.runs.folder import Run
 
 
 def write_page(runs: Sequence[Run], path: Path) -> None:

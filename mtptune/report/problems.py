@@ -8,8 +8,8 @@ from mtptune.report import wording as say
 from mtptune.report.document import Notices, Paragraph, Section, Terms, aside, section
 from mtptune.report.outcomes import left_out
 from mtptune.report.view import View, name_of
-from mtptune.sweep.run import log_name
-from mtptune.sweep.sample import Sample, grouped
+from mtptune.sweep.runs.folder import log_name
+from mtptune.sweep.samples.sample import Sample, grouped
 
 
 def failed_groups(view: View) -> list[list[Sample]]:

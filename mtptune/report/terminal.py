@@ -12,7 +12,7 @@ from mtptune.report import widgets
 from mtptune.report.compose import compose
 from mtptune.report.document import Block, CommandLine, Figure, Notices, Paragraph, Table, Terms
 from mtptune.report.wording import LONGEST_CELL, LONGEST_TEXT, one_line
-from mtptune.sweep.run import Run
+from mtptune.sweep.runs.folder import Run
 
 _STYLES = {"plain": "", "aside": "dim", "headline": "bold", "success": "bold green"}
 

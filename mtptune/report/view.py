@@ -5,13 +5,13 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-from mtptune.sweep.objective import WORDS, Metric, Objective
-from mtptune.sweep.result import Curve, Entry
-from mtptune.sweep.run import RESULT, SAMPLES, Run
-from mtptune.sweep.sample import BASELINE, Sample, grouped
-from mtptune.sweep.speculation import curves
-from mtptune.sweep.stats import level
-from mtptune.sweep.summary import entry
+from mtptune.sweep.runs.draft_curve import curves
+from mtptune.sweep.runs.folder import RESULT, SAMPLES, Run
+from mtptune.sweep.runs.result import Curve, Entry
+from mtptune.sweep.runs.summary import entry
+from mtptune.sweep.samples.objective import WORDS, Metric, Objective
+from mtptune.sweep.samples.sample import BASELINE, Sample, grouped
+from mtptune.sweep.samples.stats import level
 
 TEXT_ROWS = 12
 

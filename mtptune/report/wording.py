@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from mtptune.core.printable import printable
-from mtptune.sweep.result import Gain
+from mtptune.sweep.runs.result import Gain
 
 LONGEST_CELL = 160
 LONGEST_TEXT = 1500

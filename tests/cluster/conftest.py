@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from mtptune.probe.machine import current_profile
-from mtptune.probe.profiles import save_profile
+from mtptune.probe.profile_files import save_profile
 from tests.support.sweeps import wait_for
 
 pytest.importorskip("distributed")

@@ -2,9 +2,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from mtptune.flags.command import Command
-from mtptune.launch.engine import inspect_engine
-from mtptune.launch.server import Server
+from mtptune.flags.commands.command import Command
+from mtptune.launch.builds.engine import inspect_engine
+from mtptune.launch.server.server import Server
 
 
 @pytest.fixture

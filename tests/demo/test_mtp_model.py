@@ -1,4 +1,4 @@
-from mtptune.sweep.prompts.builtin import builtin_prompt
+from mtptune.sweep.workloads.builtin.prompts import builtin_prompt
 
 PROMPTS = [builtin_prompt(workload, index) for workload in ("edit", "code", "prose") for index in range(2)]
 MTP_FLAGS = {

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from mtptune.demo.models import SAMPLES, sample_model
-from mtptune.sweep.prompts.builtin import WORKLOADS, builtin_prompt
+from mtptune.sweep.workloads.builtin.prompts import WORKLOADS, builtin_prompt
 from tests.conftest import CACHE, cached
 
 TEXTS = [

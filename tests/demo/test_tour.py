@@ -2,7 +2,7 @@ import json
 from dataclasses import replace
 
 from mtptune.demo import tour
-from mtptune.sweep.session import Limits
+from mtptune.sweep.measure.session import Limits
 
 
 def test_it_says_what_it_will_download(monkeypatch):

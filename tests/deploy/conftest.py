@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from mtptune.launch.engine import inspect_engine
+from mtptune.launch.builds.engine import inspect_engine
 from mtptune.model.reader import read_model
 from mtptune.probe.machine import probe_machine
-from mtptune.sweep.header import Header
-from mtptune.sweep.result import Entry, Result
-from mtptune.sweep.run import to_json
+from mtptune.sweep.runs.folder import to_json
+from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.result import Entry, Result
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from mtptune import api
-from mtptune.sweep.run import to_json
-from mtptune.sweep.sample import Sample
+from mtptune.sweep.runs.folder import to_json
+from mtptune.sweep.samples.sample import Sample
 
 
 @pytest.fixture

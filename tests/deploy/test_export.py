@@ -15,13 +15,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mtptune.deploy.winner import read_winner
-from mtptune.flags.dialect import render
-from mtptune.flags.settings import Settings
-from mtptune.launch.engine import inspect_engine
+from mtptune.flags.commands.rendering import render
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import inspect_engine
 from mtptune.model.reader import read_model
-from mtptune.probe.profiles import load_profile
+from mtptune.probe.profile_files import load_profile
 from mtptune.report.exports.export import export
-from mtptune.sweep.run import load_run
+from mtptune.sweep.runs.folder import load_run
 from tests.deploy.serving import await_health, chat, needs, running
 
 FORMATS = ["sh", "systemd", "llama-swap", "preset"]

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from mtptune.deploy.deployment import of_run
-from mtptune.flags.dialect import render
-from mtptune.flags.settings import Settings
-from mtptune.launch.engine import inspect_engine
+from mtptune.flags.commands.rendering import render
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import inspect_engine
 from mtptune.model.reader import read_model
 from tests.deploy.serving import chat, needs, running, wait_for
 from tests.support.fake_server import launches, write_fake_server

@@ -8,11 +8,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtptune.flags.settings import CHANGES_OUTPUT
+from mtptune.flags.tables.settings import CHANGES_OUTPUT
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
-from mtptune.probe.profiles import bundled_profiles, load_profile, read_profile
-from mtptune.sweep.seeds import seeds
+from mtptune.probe.profile_files import bundled_profiles, load_profile, read_profile
+from mtptune.sweep.steps.seeds import seeds
 
 ARGV = ["/home/alice/llama-server", "-m", "/home/alice/m.gguf"]
 MODEL = ModelInfo(Path("/m.gguf"), 4 << 30, "f00d", (), {"general.architecture": "llama"})

@@ -4,8 +4,8 @@ import pytest
 
 from mtptune.core.errors import InputError
 from mtptune.deploy.winner import read_winner
-from mtptune.launch.registry import add_engine
-from mtptune.sweep.run import load_run
+from mtptune.launch.builds.registry import add_engine
+from mtptune.sweep.runs.folder import load_run
 from tests.support.fake_server import write_fake_server
 
 SERVER = "/opt/llama/llama-server"

@@ -11,15 +11,17 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
+from mtptune.check.readers.shell import parse_command
 from mtptune.core.errors import InputError
 from mtptune.flags.capabilities import DIALECTS, from_help, of_dialect
-from mtptune.flags.catalogue import all_flags
-from mtptune.flags.command import Command
-from mtptune.flags.dialect import canonical, read_settings, render, split_flags, without_address
-from mtptune.flags.roles import depends_on, is_about_speed
-from mtptune.flags.settings import KvType, Settings
-from mtptune.flags.shell import parse_command
-from mtptune.launch.server import Server
+from mtptune.flags.commands.argv import split_flags, without_address
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.reading import read_settings
+from mtptune.flags.commands.rendering import render
+from mtptune.flags.commands.roles import depends_on, is_about_speed
+from mtptune.flags.tables.catalogue import all_flags, canonical
+from mtptune.flags.tables.settings import KvType, Settings
+from mtptune.launch.server.server import Server
 from mtptune.model.reader import read_model
 from tests.support.gguf_files import write_model
 

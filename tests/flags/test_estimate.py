@@ -4,17 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtptune.flags.estimate import estimate_speed
-from mtptune.flags.settings import Settings
-from mtptune.flags.speculation import (
+from mtptune.flags.predict.speculation import (
     best_draft_len,
     break_even_acceptance,
     speedup,
     token_acceptance,
     tokens_per_pass,
 )
+from mtptune.flags.predict.speed import estimate_speed
+from mtptune.flags.tables.settings import Settings
 from mtptune.probe.profile import Profile
-from mtptune.probe.profiles import save_profile
+from mtptune.probe.profile_files import save_profile
 from tests.support.gguf_files import DENSE_8B, HYBRID_MTP_27B, MOE_30B, write_model
 from tests.support.planning import IK, machine, model
 

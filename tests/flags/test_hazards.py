@@ -3,8 +3,8 @@
 import pytest
 
 from mtptune.flags.capabilities import of_dialect
-from mtptune.flags.hazards import hazards
-from mtptune.flags.settings import Settings
+from mtptune.flags.rules.judge import hazards
+from mtptune.flags.tables.settings import Settings
 from mtptune.model.reader import read_model
 from tests.support.gguf_files import (
     DENSE_8B,

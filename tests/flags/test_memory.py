@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from mtptune.flags.capabilities import of_dialect
-from mtptune.flags.memory import estimate_memory
-from mtptune.flags.placement import place
-from mtptune.flags.settings import Settings
+from mtptune.flags.predict.memory import estimate_memory
+from mtptune.flags.predict.placement import place
+from mtptune.flags.tables.settings import Settings
 from tests.conftest import SHARED
 from tests.support.gguf_files import DENSE_8B, HYBRID_MTP_27B, MOE_30B
 from tests.support.planning import IK, MAINLINE, from_parts, machine, model

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError
 from mtptune.flags.capabilities import DIALECTS, of_dialect
-from mtptune.flags.catalogue import looks_like_flag
-from mtptune.flags.inert import inert_reason, spec_kinds
-from mtptune.flags.memory import estimate_memory
-from mtptune.flags.propose import propose
-from mtptune.flags.settings import Settings
+from mtptune.flags.predict.memory import estimate_memory
+from mtptune.flags.propose.proposal import propose
+from mtptune.flags.rules.inert import inert_reason, spec_kinds
+from mtptune.flags.tables.catalogue import looks_like_flag
+from mtptune.flags.tables.settings import Settings
 from mtptune.probe.profile import Profile
 from tests.support.gguf_files import DENSE_8B, DENSE_70B, HYBRID_MTP_27B, MLA_16B, MOE_30B
 from tests.support.planning import IK, MAINLINE, head_only, machine, model

@@ -2,10 +2,10 @@
 
 import pytest
 
-from mtptune.flags.propose import propose
-from mtptune.flags.settings import Settings
-from mtptune.launch.engine import inspect_engine
-from mtptune.launch.server import Server
+from mtptune.flags.propose.proposal import propose
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import inspect_engine
+from mtptune.launch.server.server import Server
 from mtptune.model.reader import read_model
 from tests.support.gguf_files import model_parts, write_gguf
 from tests.support.planning import machine

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
+from mtptune.check.readers.shell import parse_command
+from mtptune.check.review import guess_family, review
 from mtptune.flags.capabilities import DIALECTS, of_dialect
-from mtptune.flags.catalogue import all_flags
-from mtptune.flags.command import Command
-from mtptune.flags.review import guess_family, review
-from mtptune.flags.shell import parse_command
-from mtptune.launch.engine import inspect_engine
+from mtptune.flags.commands.command import Command
+from mtptune.flags.tables.catalogue import all_flags
+from mtptune.launch.builds.engine import inspect_engine
 from mtptune.model.reader import read_model
-from mtptune.probe.profiles import load_profile
+from mtptune.probe.profile_files import load_profile
 from tests.support.gguf_files import write_model
 
 CPU, GPU = load_profile("xeon-e5-2680v4"), load_profile("ddr5-6000-24gb-gpu")

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mtptune.check.readers.shell import SHELLS, guess_shell, parse_command, read_pasted
 from mtptune.core.errors import InputError
-from mtptune.flags.command import Command
-from mtptune.flags.quoting import write_command
-from mtptune.flags.shell import SHELLS, guess_shell, parse_command, read_pasted
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.quoting import write_command
 
 PLAIN = ("-m", "my model.gguf", "-t", "8")
 

@@ -3,9 +3,9 @@ from itertools import count
 import pytest
 
 from mtptune.flags.capabilities import of_dialect
-from mtptune.flags.command import Command
-from mtptune.launch.engine import inspect_engine
-from mtptune.launch.server import Server
+from mtptune.flags.commands.command import Command
+from mtptune.launch.builds.engine import inspect_engine
+from mtptune.launch.server.server import Server
 from tests.conftest import cached
 from tests.support.fake_server import write_fake_server
 

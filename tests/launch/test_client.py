@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError
-from mtptune.launch.client import Client
-from mtptune.launch.completion import completion_from, is_plausible
-from mtptune.launch.failure import ServerError
+from mtptune.launch.logs.failure import ServerError
+from mtptune.launch.server.client import Client
+from mtptune.launch.server.completion import completion_from, is_plausible
 
 TIMINGS = {"prompt_n": 10, "prompt_ms": 1, "predicted_n": 33, "predicted_ms": 16}
 LAST = f"data: {json.dumps({'stop': True, 'timings': TIMINGS})}\n\n".encode()

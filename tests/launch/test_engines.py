@@ -7,10 +7,10 @@ import pytest
 
 from mtptune.core.errors import InputError
 from mtptune.flags.capabilities import of_dialect
-from mtptune.launch import inspection
-from mtptune.launch.engine import engine_findings, inspect_engine
-from mtptune.launch.registry import add_engine, find_capabilities, find_engine, remove_engine
-from mtptune.probe.profiles import load_profile
+from mtptune.launch.builds import inspection
+from mtptune.launch.builds.engine import engine_findings, inspect_engine
+from mtptune.launch.builds.registry import add_engine, find_capabilities, find_engine, remove_engine
+from mtptune.probe.profile_files import load_profile
 from tests.support.fake_server import write_fake_server
 
 

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 
 from mtptune.core.errors import InputError
-from mtptune.flags.settings import Settings
-from mtptune.launch.diagnose import diagnose, log_findings
-from mtptune.launch.effects import effect_findings, effects
-from mtptune.launch.engine import inspect_engine
-from mtptune.launch.failure import ServerError
-from mtptune.launch.log import read_log
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import inspect_engine
+from mtptune.launch.logs.diagnose import diagnose, log_findings
+from mtptune.launch.logs.effects import effect_findings, effects
+from mtptune.launch.logs.facts import read_log
+from mtptune.launch.logs.failure import ServerError
 
 
 def findings(text):

@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtptune.core.errors import MtptuneError
-from mtptune.launch import install as installer
-from mtptune.launch.install import install, install_native, install_portable
-from mtptune.launch.install_conda import wanted_specs
-from mtptune.launch.install_job import Job, failure_line, fraction_done
-from mtptune.launch.registry import list_engines
+from mtptune.launch.builds import install as installer
+from mtptune.launch.builds.install import install, install_native, install_portable
+from mtptune.launch.builds.install_conda import wanted_specs
+from mtptune.launch.builds.install_job import Job, failure_line, fraction_done
+from mtptune.launch.builds.registry import list_engines
 
 # Like Ninja, it starts a child outside its own process group. It then waits for the file `go`.
 BUILD = """
@@ -35,8 +35,8 @@ print("[4/4] Linking")
 """
 INSTALLER = """
 import signal, sys
-from mtptune.launch.install import install
-from mtptune.launch.install_job import Job
+from mtptune.launch.builds.install import install
+from mtptune.launch.builds.install_job import Job
 signal.signal(signal.SIGINT, signal.default_int_handler)
 build, server, go = sys.argv[1:]
 recipe = lambda prefix, final: Job("Building", [sys.executable, "-c", build, str(prefix), server, go], "")
@@ -211,7 +211,7 @@ async def nothing(*args, **options):
     return []
 rattler.solve = rattler.install = nothing
 atexit.register(os.abort)
-runpy.run_module("mtptune.launch.install_conda", run_name="__main__")
+runpy.run_module("mtptune.launch.builds.install_conda", run_name="__main__")
 """
     prefix = tmp_path / "prefix"
     assert subprocess.run([sys.executable, "-c", program, prefix, prefix], check=False).returncode == 0

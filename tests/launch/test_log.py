@@ -3,10 +3,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtptune.flags.settings import Settings
-from mtptune.launch.diagnose import diagnose, log_findings
-from mtptune.launch.effects import effects
-from mtptune.launch.log import read_log
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.logs.diagnose import diagnose, log_findings
+from mtptune.launch.logs.effects import effects
+from mtptune.launch.logs.facts import read_log
 from tests.conftest import SHARED
 
 LOGS = SHARED / "field" / "logs"

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from mtptune.launch import meters, sampler
-from mtptune.launch.meters import Nvml, Rapl, drm_vram_mib, smi_vram_mib
-from mtptune.launch.sampler import Sampler
+from mtptune.launch.process import meters, resource_monitor
+from mtptune.launch.process.meters import Nvml, Rapl, drm_vram_mib, smi_vram_mib
+from mtptune.launch.process.resource_monitor import Sampler
 
 MIB = 1 << 20
 
@@ -55,7 +55,7 @@ def cards(monkeypatch):
     }
     for name, call in calls.items():
         monkeypatch.setattr(pynvml, name, call)
-    monkeypatch.setattr(sampler, "SHORTEST_WINDOW_S", 0)
+    monkeypatch.setattr(resource_monitor, "SHORTEST_WINDOW_S", 0)
     return found
 
 
@@ -83,7 +83,7 @@ def test_a_real_server_is_measured(real, ask):
 
 
 def test_a_peak_in_the_middle_of_a_window_is_kept_and_not_carried_over(worker, tmp_path, monkeypatch):
-    monkeypatch.setattr(sampler, "MAX_CPU_SHARE", 1)
+    monkeypatch.setattr(resource_monitor, "MAX_CPU_SHARE", 1)
     with Sampler(worker.pid, root=tmp_path, interval_s=0.01) as watch:
         with watch.window() as first:
             worker.run("block = b'x' * (100 << 20)")

@@ -15,11 +15,12 @@ import pytest
 
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.flags.capabilities import of_dialect
-from mtptune.flags.command import Command
-from mtptune.launch import address, guard
-from mtptune.launch.client import Client
-from mtptune.launch.failure import ServerError
-from mtptune.launch.server import Server
+from mtptune.flags.commands.command import Command
+from mtptune.launch.logs.failure import ServerError
+from mtptune.launch.process import watchdog
+from mtptune.launch.server import address
+from mtptune.launch.server.client import Client
+from mtptune.launch.server.server import Server
 from tests.support.fake_server import launches
 
 # Starts a server from a thread that then ends, and waits to be killed.
@@ -27,8 +28,8 @@ OWNER = """
 import sys, threading, time
 from pathlib import Path
 from mtptune.flags.capabilities import of_dialect
-from mtptune.flags.command import Command
-from mtptune.launch.server import Server
+from mtptune.flags.commands.command import Command
+from mtptune.launch.server.server import Server
 server = Server(Command(sys.argv[2], tuple(sys.argv[3:])), of_dialect("ik"), Path(sys.argv[1]))
 thread = threading.Thread(target=server.__enter__)
 thread.start()
@@ -141,7 +142,7 @@ def test_kill_9_during_a_load_ends_a_stopped_server_that_ignores_sigterm(owner, 
 
 
 def test_pid_is_the_server_and_not_its_wrapper(serve, fake, tmp_path, monkeypatch):
-    monkeypatch.setattr(guard, "GRACE_S", 0.1)
+    monkeypatch.setattr(watchdog, "GRACE_S", 0.1)
     command = fake("ignore_sigterm")
     with serve(wrapped(command, tmp_path)) as server:
         assert server.pid == launches(command.program)[0]["pid"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError
 from mtptune.flags.capabilities import of_dialect
-from mtptune.flags.propose import propose
+from mtptune.flags.propose.proposal import propose
 from mtptune.model.reader import read_model
 from tests.support.gguf_files import (
     DENSE_70B,

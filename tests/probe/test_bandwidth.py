@@ -11,7 +11,7 @@ from mtptune.probe import bandwidth, machine
 from mtptune.probe.bandwidth import Bandwidth, buffer_bytes, spread_cpus, thread_counts
 from mtptune.probe.kernels import FILL, kernels
 from mtptune.probe.profile import Cpu, Memory, Node, Profile
-from mtptune.probe.profiles import read_profile, save_profile
+from mtptune.probe.profile_files import read_profile, save_profile
 from mtptune.probe.topology import Topology
 from tests.support.machines import dmidecode_text, linux_files, write_files
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError
-from mtptune.flags.settings import Settings
+from mtptune.flags.tables.settings import Settings
 from mtptune.probe.match import SIMILAR, differences, distance
 from mtptune.probe.profile import Cpu, SharedSetting
-from mtptune.probe.profiles import bundled_profiles, load_profile, profile_text
+from mtptune.probe.profile_files import bundled_profiles, load_profile, profile_text
 from tests.support.machines import dmidecode_text, linux_files, write_files
 
 TYPED = """format: mtptune-profile/1

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from mtptune.report.page import render_page
-from mtptune.sweep.run import load_run
+from mtptune.sweep.runs.folder import load_run
 from tests.support import runs
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)

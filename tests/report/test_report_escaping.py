@@ -17,7 +17,7 @@ from mtptune.report.page import render_page
 from mtptune.report.redact import redacted
 from mtptune.report.terminal import print_run
 from mtptune.report.wording import one_line, shell_line
-from mtptune.sweep.run import load_run
+from mtptune.sweep.runs.folder import load_run
 from tests.support import runs
 
 AWKWARD = [

@@ -9,8 +9,8 @@ import pytest
 from rich.console import Console
 
 from mtptune.report.terminal import print_runs
-from mtptune.sweep.run import load_run
-from mtptune.sweep.sample import BASELINE, CONFIRM
+from mtptune.sweep.runs.folder import load_run
+from mtptune.sweep.samples.sample import BASELINE, CONFIRM
 from tests.support import runs
 
 

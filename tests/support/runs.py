@@ -5,14 +5,14 @@ import random
 
 from mtptune.core.findings import Finding
 from mtptune.probe.profile import Profile
-from mtptune.sweep.header import Header
-from mtptune.sweep.objective import Metric
-from mtptune.sweep.result import Change, Crowd, FlagWorth, Placement, Result
-from mtptune.sweep.run import HEADER, RESULT, SAMPLES, to_json
-from mtptune.sweep.sample import BASELINE, CONFIRM, Sample
-from mtptune.sweep.speculation import curves
-from mtptune.sweep.stats import ratio
-from mtptune.sweep.summary import entry
+from mtptune.sweep.runs.draft_curve import curves
+from mtptune.sweep.runs.folder import HEADER, RESULT, SAMPLES, to_json
+from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.result import Change, Crowd, FlagWorth, Placement, Result
+from mtptune.sweep.runs.summary import entry
+from mtptune.sweep.samples.objective import Metric
+from mtptune.sweep.samples.sample import BASELINE, CONFIRM, Sample
+from mtptune.sweep.samples.stats import ratio
 
 ACCEPTANCE = {"code-edit": 0.92, "new-code": 0.75, "prose": 0.4, "summary": 0.55}
 PROGRAM = "/home/ada/ik/build/bin/llama-server"

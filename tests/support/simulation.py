@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from mtptune.flags.capabilities import of_dialect
-from mtptune.flags.settings import Settings
-from mtptune.launch.engine import Engine
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import Engine
 from mtptune.model.reader import read_model
-from mtptune.probe.profiles import load_profile
-from mtptune.sweep.objective import Metric
-from mtptune.sweep.session import Limits, Session
-from mtptune.sweep.space import Space
-from mtptune.sweep.workloads import Prompt
+from mtptune.probe.profile_files import load_profile
+from mtptune.sweep.measure.session import Limits, Session
+from mtptune.sweep.samples.objective import Metric
+from mtptune.sweep.steps.space import Space
+from mtptune.sweep.workloads.prompt_sets import Prompt
 from tests.support.gguf_files import write_model
 
 WORKLOADS = ("edit", "code", "prose", "summary")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError
-from mtptune.sweep.prompts.builtin import WORKLOADS, builtin_prompt, filler_text
+from mtptune.sweep.workloads.builtin.prompts import WORKLOADS, builtin_prompt, filler_text
 
 
 def runs(text, length):
@@ -36,7 +36,7 @@ def test_neighbours_share_no_long_passage(workload):
 
 
 def test_another_process_gets_the_same_prompts():
-    script = "from mtptune.sweep.prompts.builtin import *; print([builtin_prompt(w, 77) for w in WORKLOADS])"
+    script = "from mtptune.sweep.workloads.builtin.prompts import *; print([builtin_prompt(w, 77) for w in WORKLOADS])"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert ast.literal_eval(printed.stdout) == [builtin_prompt(workload, 77) for workload in WORKLOADS]
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from mtptune.probe.profiles import load_profile
-from mtptune.sweep import site
+from mtptune.probe.profile_files import load_profile
+from mtptune.sweep.jobs import host_setup
 from tests.support.fake_server import launches
 from tests.support.gguf_files import write_model
 from tests.support.sweeps import QUICK, rows, write_grid
@@ -171,7 +171,7 @@ def test_a_dry_run_launches_and_writes_nothing(sweep, fake, tmp_path):
 
 
 def test_the_drafter_is_compared_on_each_device(sweep, fake, tmp_path, monkeypatch):
-    monkeypatch.setattr(site, "current_profile", lambda: load_profile("ddr5-6000-8gb-gpu"))
+    monkeypatch.setattr(host_setup, "current_profile", lambda: load_profile("ddr5-6000-8gb-gpu"))
     server = fake(("-md", {"speed": 2}), ("-ngld 0", {"speed": 0.75}), family="mainline", gpus=["RTX 4060"])
     outcome, samples = sweep(
         server, "--compare-drafter", "--draft", write_model(tmp_path / "d.gguf", layers=1)

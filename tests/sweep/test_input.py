@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError
-from mtptune.sweep.grid_file import read_grid
-from mtptune.sweep.prompt_file import read_prompts
-from mtptune.sweep.units import parse_counts, parse_mib, parse_seconds
-from mtptune.sweep.workloads import Own
+from mtptune.core.units import parse_counts, parse_mib, parse_seconds
+from mtptune.sweep.jobs.grid_file import read_grid
+from mtptune.sweep.workloads.prompt_file import read_prompts
+from mtptune.sweep.workloads.prompt_sets import Own
 from tests.support.fake_server import launches
 from tests.support.gguf_files import write_model, write_split
 from tests.support.sweeps import write_grid

@@ -7,10 +7,10 @@ from contextlib import nullcontext
 import pandas as pd
 import pytest
 
-from mtptune.flags.command import Command
-from mtptune.launch.engine import inspect_engine
-from mtptune.launch.failure import ServerError
-from mtptune.launch.server import Server
+from mtptune.flags.commands.command import Command
+from mtptune.launch.builds.engine import inspect_engine
+from mtptune.launch.logs.failure import ServerError
+from mtptune.launch.server.server import Server
 from tests.support.sweeps import QUICK, rows, start, write_grid
 
 COLUMNS = """launch config engine workload status prompt_tokens tokens decode_tps prefill_tps ttft_ms drafted

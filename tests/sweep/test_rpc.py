@@ -6,11 +6,11 @@ import subprocess
 import pytest
 
 from mtptune.flags.capabilities import of_dialect
-from mtptune.flags.propose import propose
-from mtptune.flags.settings import Settings
-from mtptune.launch.address import free_port
+from mtptune.flags.propose.proposal import propose
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.server.address import free_port
 from mtptune.model.reader import read_model
-from mtptune.probe.profiles import load_profile
+from mtptune.probe.profile_files import load_profile
 from tests.support.gguf_files import write_model
 from tests.support.sweeps import QUICK, rows, wait_for
 

@@ -5,9 +5,9 @@ from statistics import fmean
 
 import pytest
 
-from mtptune.flags.settings import Settings
-from mtptune.sweep.objective import Objective
-from mtptune.sweep.search import Search
+from mtptune.flags.tables.settings import Settings
+from mtptune.sweep.samples.objective import Objective
+from mtptune.sweep.strategies.search.strategy import Search
 from tests.support.simulation import SimulatedRunner, World, score, session_for, space_for
 
 SWEEPS = 200

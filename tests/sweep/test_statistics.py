@@ -2,12 +2,12 @@ import math
 
 import pytest
 
-from mtptune.sweep.disturbance import doubts
-from mtptune.sweep.objective import Metric, Objective
-from mtptune.sweep.sample import Sample
-from mtptune.sweep.speculation import best_length, curves
-from mtptune.sweep.stats import Estimate, level, ratio
-from mtptune.sweep.validity import diverges_early, is_garbage, loops
+from mtptune.sweep.runs.draft_curve import best_length, curves
+from mtptune.sweep.samples.objective import Metric, Objective
+from mtptune.sweep.samples.sample import Sample
+from mtptune.sweep.samples.stats import Estimate, level, ratio
+from mtptune.sweep.samples.validity import diverges_early, is_garbage, loops
+from mtptune.sweep.steps.noise_warnings import doubts
 
 
 def sample(config, round_, tps, workload="code", **fields):

@@ -8,9 +8,9 @@ from pathlib import Path
 from mtptune.core.errors import InputError
 from mtptune.core.files import write_atomic, write_failure
 from mtptune.core.findings import Finding
-from mtptune.deploy.trust import reach
 from mtptune.deploy.winner import Winner, engine_record
-from mtptune.launch.serve import check_host, exposure
+from mtptune.launch.server.serve import check_host, exposure
+from mtptune.launch.trust import reach
 from mtptune.report.exports import llama_swap, preset, sh, systemd
 from mtptune.report.exports.job import Job, comment, wrapped
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from mtptune.core.findings import Finding
 from mtptune.deploy.winner import Winner
-from mtptune.flags.dialect import canonical, read_settings
-from mtptune.flags.words import Words
-from mtptune.launch.address import LOOPBACK
-from mtptune.launch.serve import DEFAULT_PORT
+from mtptune.flags.commands.argv import Words
+from mtptune.flags.commands.reading import read_settings
+from mtptune.flags.tables.catalogue import canonical
+from mtptune.launch.server.address import LOOPBACK
+from mtptune.launch.server.serve import DEFAULT_PORT
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from mtptune.core.errors import InputError
-from mtptune.launch.address import LOOPBACK, url_of
+from mtptune.launch.server.address import LOOPBACK, url_of
 from mtptune.report.exports.job import Body, Job, memlock_finding
 
 DEFAULT_TIMEOUT_S = 120

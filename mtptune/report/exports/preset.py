@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.flags.catalogue import canonical, looks_like_flag
-from mtptune.flags.words import Words
+from mtptune.flags.commands.argv import Words
+from mtptune.flags.tables.catalogue import canonical, looks_like_flag
 from mtptune.report.exports.job import Body, Job, memlock_finding
 
 # Each use of these adds to a list. A key can appear once, so their values are joined with commas.

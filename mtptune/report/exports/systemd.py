@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from mtptune.core.errors import InputError
 from mtptune.core.loopback import is_loopback
-from mtptune.flags.words import Words
-from mtptune.flags.wrappers import numactl_options, program_name, split_prefix
+from mtptune.flags.commands.argv import Words
+from mtptune.flags.commands.wrappers import numactl_options, program_name, split_prefix
 from mtptune.probe.cpulist import format_list, parse_list, parse_mask
 from mtptune.report.exports.job import Body, Job, visible
 

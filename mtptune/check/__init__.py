@@ -1,0 +1,1 @@
+"""Explaining and correcting a command that the user gives."""

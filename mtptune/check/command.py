@@ -1,0 +1,243 @@
+"""Checking a pasted command: its review, and what a launch or a saved log shows of it."""
+
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mtptune.check.readers.shell import Pasted, guess_shell, read_pasted
+from mtptune.check.review import Review, guess_family, review
+from mtptune.check.trial_launch import Evidence, confined, read_evidence, try_command
+from mtptune.core.errors import InputError
+from mtptune.core.files import home
+from mtptune.core.findings import Finding, merge_findings
+from mtptune.core.progress import Progress, silent
+from mtptune.core.secrets import is_secret
+from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
+from mtptune.flags.commands.argv import Flags, split_flags
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.quoting import write_command
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import Engine
+from mtptune.launch.builds.registry import find_capabilities, find_engine, list_engines, merit
+from mtptune.model.info import ModelInfo
+from mtptune.model.reader import read_model
+from mtptune.probe.machine import probe_machine
+from mtptune.probe.profile import Profile
+from mtptune.probe.profile_files import load_profile
+
+_LOGS_KEPT = 20
+
+
+@dataclass(frozen=True)
+class Checkup:
+    findings: tuple[Finding, ...]
+    pasted: Command | None = None
+    review: Review | None = None
+    shell: str = "posix"
+    evidence: Evidence | None = None
+
+    @property
+    def has_error(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
+
+    @property
+    def corrected(self) -> str | None:
+        """In the syntax of the shell that the command was pasted from."""
+        return write_command(self.review.command, self.shell) if self.review else None
+
+    def to_json(self) -> dict[str, Any]:
+        evidence = self.evidence
+        logged_engine = evidence.facts.get("engine") if evidence else None
+        data = (
+            self.review.to_json()
+            if self.review
+            else {"engine": logged_engine, "argv": None, "env": None, "flags": []}
+        )
+        data |= {
+            "findings": [finding.to_json() for finding in self.findings],
+            "command": self.corrected,
+            "pasted": self.pasted
+            and {"argv": self.pasted.argv, "env": dict(self.pasted.env), "shell": self.shell},
+        }
+        if evidence:
+            data |= {
+                "facts": evidence.facts,
+                "effects": [effect.to_json() for effect in evidence.effects],
+                "reply": evidence.reply or None,
+                "log": str(evidence.log_path),
+            }
+        return data
+
+
+def check_log(log: Path) -> Checkup:
+    evidence = read_evidence(log, Settings())
+    return Checkup(merge_findings(_with_silence_noted(evidence)), evidence=evidence)
+
+
+def check_command(
+    text: str,
+    *,
+    shell: str | None = None,
+    engine: str | None = None,
+    profile: str | None = None,
+    run: bool = False,
+    log: Path | None = None,
+    progress: Progress = silent,
+) -> Checkup:
+    """Review `text`. With `run`, launch its flags on a known engine; with `log`, read a launch's output."""
+    shell = shell or guess_shell(text)
+    # A secret stays a variable's name, so that it is not printed.
+    pasted = read_pasted(
+        text, shell, {name: value for name, value in os.environ.items() if not is_secret(name)}
+    )
+    logged_family = read_evidence(log, Settings()).facts.get("engine") if log else None
+    family = logged_family or guess_family(pasted.command)
+    build = _choose_engine(engine, pasted.command, family, run=run)
+    caps, program = _capabilities(build, engine, family)
+    findings = [*pasted.findings, *_reading_findings(pasted, caps, guessed=engine is None)]
+    model, draft = (_read_file(pasted, flag, caps, findings) for flag in ("-m", "-md"))
+    result = review(
+        pasted.command,
+        caps,
+        model=model,
+        draft=draft,
+        profile=_machine(profile, pasted),
+        program=program,
+        unresolved=pasted.unresolved,
+        elsewhere=model is None and profile is None,
+    )
+    evidence = read_evidence(log, result.settings) if log else None
+    if run and build:
+        evidence = _run(result, pasted, build, progress)
+    seen = _with_silence_noted(evidence) if evidence else []
+    foreseen = [f for f in result.findings if not (run and f.id == "speculation-unmeasured")]
+    return Checkup(merge_findings(seen, findings, foreseen), pasted.command, result, shell, evidence)
+
+
+def _choose_engine(spec: str | None, command: Command, family: str | None, *, run: bool) -> Engine | None:
+    """The build to review for; None where a dialect will do. The pasted program itself is never started."""
+    if spec is not None:
+        return find_engine(spec) if run or spec not in DIALECTS else None
+    engines = list_engines()
+    named = [each for each in engines if os.path.realpath(each.path) == os.path.realpath(command.program)]
+    best = max(
+        named or [each for each in engines if family in (None, each.caps.family)], key=merit, default=None
+    )
+    if run and not engines:
+        raise InputError(
+            "--run starts only a llama-server that you name or have registered, and there is none.",
+            "Add --engine PATH, or run `mtptune engines install portable`.",
+        )
+    return best or (max(engines, key=merit) if run else None)
+
+
+def _capabilities(
+    build: Engine | None, spec: str | None, family: str | None
+) -> tuple[Capabilities, str | None]:
+    if build:
+        return build.caps, str(build.path)
+    caps, program = find_capabilities(spec) if spec else (of_dialect(family or "mainline"), None)
+    return caps, program if caps.from_binary else None
+
+
+def _machine(name: str | None, pasted: Pasted) -> Profile:
+    profile = load_profile(name) if name else probe_machine(measure=False)
+    if not pasted.raises_memlock:
+        return profile
+    memory = profile.memory.model_copy(update={"memlock_unlimited": True, "memlock_mib": None})
+    return profile.model_copy(update={"memory": memory})
+
+
+def _reading_findings(pasted: Pasted, caps: Capabilities, *, guessed: bool) -> list[Finding]:
+    findings = []
+    if pasted.unresolved:
+        message = (
+            f"The value of {', '.join(sorted(pasted.unresolved))} is not known: pasted text is never run."
+        )
+        findings.append(
+            Finding("unresolved-value", "warning", message, "Write it into the corrected command.")
+        )
+    if pasted.raises_memlock:
+        message = "The script raises the locked-memory limit itself, with ulimit -l."
+        findings.append(
+            Finding("lock-limit-raised", "note", message, "Keep that line before the corrected command.")
+        )
+    if guessed:
+        what = f"a registered {caps.dialect} build" if caps.from_binary else f"the {caps.dialect} dialect"
+        message = f"No engine was named, so the review is for {what}."
+        findings.append(Finding("engine-assumed", "note", message, "Choose another with --engine."))
+    return findings
+
+
+def _read_file(pasted: Pasted, flag: str, caps: Capabilities, findings: list[Finding]) -> ModelInfo | None:
+    """A file that is absent only limits the review; a damaged one is an error in the command."""
+    groups = split_flags(pasted.command.args, caps)
+    name = Flags(tuple(group[0].split("=", 1)) + group[1:] for group in groups).value(flag)
+    what = "model" if flag == "-m" else "draft model"
+    if name is None:
+        return None
+    if name in pasted.unresolved or not os.path.lexists(name):
+        message = (
+            f"The {what} {name} could not be read: it is not here, so the checks that need it are left out."
+        )
+        findings.append(Finding(f"{what.replace(' ', '-')}-not-found", "note", message))
+        return None
+    try:
+        return read_model(Path(name))
+    except InputError as error:
+        findings.append(Finding(f"{what.replace(' ', '-')}-unreadable", "error", error.cause, error.fix))
+        return None
+
+
+def _run(result: Review, pasted: Pasted, engine: Engine, progress: Progress) -> Evidence:
+    """Launch what was asked for. If that fails, find out whether the corrected command does better."""
+    flags = Flags(split_flags(result.asked.args, engine.caps))
+    if "-m" not in flags:
+        raise InputError("--run needs a model on this machine, and downloads none.", "Name one with -m FILE.")
+    progress(f"Starting {engine.name}", None)
+    evidence = try_command(
+        _resolved(result.asked, pasted, engine), result.settings, engine, _new_log("asked")
+    )
+    if not evidence.failure or result.command.args == result.asked.args:
+        return evidence
+    progress("Starting the corrected command", None)
+    second = try_command(_resolved(result.command, pasted, engine), Settings(), engine, _new_log("corrected"))
+    if second.failure:
+        message = f"The corrected command fails too. {second.failure.cause}"
+        outcome = Finding("corrected-command-fails", "warning", message, second.failure.fix)
+    else:
+        outcome = Finding(
+            "corrected-command-runs", "note", "The corrected command was launched too, and it answers."
+        )
+    return replace(evidence, findings=[*evidence.findings, outcome])
+
+
+def _new_log(kind: str) -> Path:
+    """A name that no other check is writing to. Only the latest logs are kept."""
+    folder = home() / "logs"
+    with suppress(OSError):
+        for old in sorted(folder.glob("check-*.log"))[:-_LOGS_KEPT]:
+            old.unlink()
+    return folder / f"check-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{kind}.log"
+
+
+def _resolved(command: Command, pasted: Pasted, engine: Engine) -> Command:
+    """Refuse to launch with a value that is not known, unless the launch would leave it out anyway."""
+    launched, _ = confined(command, engine)
+    if unknown := pasted.unresolved.intersection([*launched.argv, *launched.env.values()]):
+        raise InputError(f"--run needs the value of {min(unknown)}.", "Write it into the command.")
+    return command
+
+
+def _with_silence_noted(evidence: Evidence) -> list[Finding]:
+    if evidence.findings or evidence.facts.get("engine"):
+        return evidence.findings
+    message = f"Nothing in {evidence.log_path} shows which engine wrote it, so little or nothing is known."
+    return [
+        Finding(
+            "log-unrecognised", "warning", message, "Save the server's whole output: append 2>&1 | tee FILE."
+        )
+    ]

@@ -1,0 +1,245 @@
+"""Splitting pasted text into statements and words as a shell would, without running any of it."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from mtptune.core.errors import InputError
+from mtptune.flags.tables.catalogue import canonical
+
+_ESCAPES = {"posix": "\\", "cmd": "^", "powershell": "`"}
+_DOUBLE, _SINGLE = "\u201c\u201d\u201e\u2033", "\u2018\u2019\u2032"  # a blog's curly quotes
+# People leave these flags' values unquoted although they hold ; | ( and ).
+_PATTERN_FLAGS = ("--override-tensor", "--override-tensor-draft", "--samplers")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+# A sentence around the command, whose apostrophes open no quotes.
+_PROSE = r"\s*(?![^\n]*( -[\w-]|=))[A-Z][a-z]*(['\u2019][a-z]+)?[ ,:][^\n]*"
+_OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: lambda a, b: int(a / b),
+    ast.Mod: operator.mod,
+    ast.Pow: lambda a, b: int(a ** min(abs(b), 64)),
+    ast.LShift: lambda a, b: a << min(abs(b), 64),
+}
+_LONGEST_WORD = 1 << 20  # variables that double each other would otherwise fill the memory
+
+
+@dataclass
+class Word:
+    text: str = ""
+    quoted: bool = False
+    unresolved: bool = False  # holds a variable or a command whose value is not known
+    exposed: str = ""  # unquoted characters that a shell would act on
+    splits: bool = False  # holds an unquoted variable, which a shell splits at spaces
+
+
+class Lexer:
+    """Call `statement` until `done`. The caller adds to `variables` between statements."""
+
+    def __init__(self, text: str, shell: str, variables: dict[str, str]) -> None:
+        self.text, self.shell, self.variables = text, shell, variables
+        self.escape = _ESCAPES[shell]
+        self.at = 0
+        self.arrays: dict[str, list[Word]] = {}
+        self.repairs: set[str] = set()
+
+    @property
+    def done(self) -> bool:
+        return self.at >= len(self.text)
+
+    def _take(self, pattern: str) -> re.Match[str] | None:
+        match = re.compile(pattern).match(self.text, self.at)
+        if match:
+            self.at = match.end()
+        return match
+
+    def statement(self) -> list[Word]:
+        words: list[Word] = []
+        if self._take(_PROSE) or self._array():
+            return words
+        while self._skip_space(continues=bool(words)):
+            if self._take(r'("\$@"|\$[@*]|%\*|\$args|@args)(?!\S)'):  # a script's own arguments
+                continue
+            if (spread := self._take(rf'"?\$\{{({"|".join(self.arrays)})\[[@*]\]\}}"?')) is not None:
+                words += self.arrays.get(spread[1], [])
+            elif self._take(r"(\d|&|\*)?(>>?|<)(&\d|[ \t]*)"):
+                if self.text[self.at - 2 : self.at - 1] != "&":
+                    self._word(in_pattern=False)
+            elif self.shell == "powershell" and not words and self._take(r"[&.]\s"):
+                continue
+            elif self._take(r"[&|\n]+" if self.shell == "cmd" else r"[;&|\n]+|[()]"):
+                break
+            else:
+                word = self._word(in_pattern=bool(words) and canonical(words[-1].text) in _PATTERN_FLAGS)
+                words += self._fields(word)
+        return words
+
+    def _array(self) -> bool:
+        """Read NAME=( words ), in which a script may keep its flags."""
+        start = self.shell == "posix" and self._take(r"\s*([A-Za-z_]\w*)(\+?)=\(")
+        if not start:
+            return False
+        words = self.arrays.get(start[1], []) if start[2] else []
+        while self._skip_space(continues=False) and not self._take(r"\)"):
+            if not self._take(r"[\n;&|<>(]"):
+                words += self._fields(self._word(in_pattern=False))
+        self.arrays[start[1]] = words
+        return True
+
+    def _fields(self, word: Word) -> list[Word]:
+        if word.splits and not (word.quoted or word.unresolved or _ASSIGNMENT.match(word.text)):
+            return [Word(text) for text in word.text.split()]
+        return [word] if word.text or word.quoted else []
+
+    def _skip_space(self, *, continues: bool) -> bool:
+        """Move to the next word or operator; False at the end of the text."""
+        escape = re.escape(self.escape)
+        while True:
+            if self._take(rf"[^\S\n]+|{escape}(\n|\Z)") or (self.shell != "cmd" and self._take(r"#[^\n]*")):
+                continue
+            # A continuation with a space after it, or a line of flags after one that lost its continuation.
+            lost = r"\n(\s*(#[^\n]*)?\n){0,20}?[^\S\n]*(?=--?[A-Za-z])"
+            if self._take(rf"{escape}[^\S\n]+(#[^\n]*)?(\n|\Z|(?=-))") or (continues and self._take(lost)):
+                self.repairs.add("continuation")
+                continue
+            return not self.done
+
+    def _word(self, *, in_pattern: bool) -> Word:
+        word = Word()
+        stops = "&|<>" if self.shell == "cmd" else "&|<>;()"
+        if tilde := self.shell != "cmd" and self._take(r"~(?=[/\\]|\s|\Z)"):
+            word.text = self.variables.get("HOME", tilde[0])
+        while not self.done and not (char := self.text[self.at]).isspace():
+            if char in stops:
+                if not in_pattern or char in "&<>" or re.match(r";(\s|\Z)", self.text[self.at : self.at + 2]):
+                    break
+                word.exposed += char
+            if char == self.escape:
+                if re.compile(r".[^\S\n]+\n").match(self.text, self.at):
+                    break
+                self._escaped(word)
+            elif not (self._quoted(word) or self._expansion(word, quoted=False)):
+                word.exposed += char if char in "*?[" and self.shell == "posix" else ""
+                self._literal(word)
+        return word
+
+    def _literal(self, word: Word) -> None:
+        # Windows programs halve the backslashes before a quote, and an odd one makes the quote plain.
+        if run := self.shell == "cmd" and self._take(r'(\\\\)*\\"'):
+            word.text += "\\" * (len(run[0]) // 2 - 1) + '"'
+        elif run := self.shell == "cmd" and self._take(r'(\\\\)+(?=")'):
+            word.text += "\\" * (len(run[0]) // 2)
+        else:
+            word.text += self.text[self.at]
+            self.at += 1
+
+    def _escaped(self, word: Word) -> None:
+        char = self.text[self.at + 1 : self.at + 2]
+        self.at += 2
+        if char != "\n":
+            word.text += {"n": "\n", "t": "\t"}.get(char, char) if self.shell == "powershell" else char
+
+    def _quoted(self, word: Word) -> bool:
+        opening = self.text[self.at]
+        curly = opening in _DOUBLE or (opening in _SINGLE and not word.text[-1:].isalnum())
+        single = opening in "'" + _SINGLE
+        if not (curly or opening in "\"'") or (single and self.shell == "cmd"):
+            return False
+        closing = (("'" + _SINGLE) if single else ('"' + _DOUBLE)) if curly else opening
+        if curly:
+            self.repairs.add("typography")
+        word.quoted = True
+        self.at += 1
+        while not self.done:
+            char = self.text[self.at]
+            if char in closing:
+                self.at += 1
+                if self.shell == "posix" or self.text[self.at : self.at + 1] != char:
+                    return True
+                self._literal(word)  # a doubled quote stands for one
+            elif single or not self._inside_double_quotes(word):
+                self._literal(word)
+        raise InputError(f"The command has a {opening} that is never closed.", "Paste the whole command.")
+
+    def _inside_double_quotes(self, word: Word) -> bool:
+        escaped = {"posix": r'\\[$`"\\\n]', "powershell": r"`[\s\S]", "cmd": r"(?!)"}[self.shell]
+        if re.compile(escaped).match(self.text, self.at):
+            self._escaped(word)
+            return True
+        return self._expansion(word, quoted=True)
+
+    def _expansion(self, word: Word, *, quoted: bool) -> bool:
+        start = self.at
+        value = self._cmd_variable() if self.shell == "cmd" else self._dollar()
+        if self.at == start:
+            return False
+        word.unresolved |= value is None
+        word.splits |= not quoted and self.shell != "powershell"
+        word.text += self.text[start : self.at] if value is None else value
+        if len(word.text) > _LONGEST_WORD:
+            raise InputError("A variable in the command grows past 1 MiB.", "Write its value out instead.")
+        return True
+
+    def _variable(self, name: str) -> str | None:
+        return self.variables.get(name if self.shell == "posix" else name.upper().removeprefix("ENV:"))
+
+    def _cmd_variable(self) -> str | None:
+        if self._take("%%"):
+            return "%"
+        match = self._take(r"%(\w+)%|%~?[a-z]*\d")
+        return self._variable(match[1]) if match and match[1] else None
+
+    def _dollar(self) -> str | None:
+        start = self.at
+        if self._take(r"\$\("):
+            self._skip_brackets()
+            inner = self.text[start + 2 : self.at - 1]
+            is_sum = self.shell == "powershell" or inner.startswith("(")
+            return _arithmetic(inner, self.variables) if is_sum else None
+        if self.shell == "posix" and self._take(r"`[^`]*`|\$[@*\d]"):
+            return None
+        name = r"(?:(?i:env):)?[A-Za-z_]\w*" if self.shell == "powershell" else r"[A-Za-z_]\w*"
+        match = self._take(rf"\$({name})|\$\{{({name})(?::?[-=]([^}}$\"']*))?\}}|\$\{{[^}}]*\}}")
+        if not match or not (match[1] or match[2]):
+            return None
+        value = self._variable(match[1] or match[2])
+        return match[3] if match[3] is not None and not value else value
+
+    def _skip_brackets(self) -> None:
+        depth = 1
+        while depth:
+            token = self._take(r"""\\[\s\S]|'[^']*'|"[^"]*"|[\s\S]""")
+            if token is None:
+                raise InputError("The command has a $( that is never closed.", "Paste the whole command.")
+            depth += {"(": 1, ")": -1}.get(token[0], 0)
+
+
+def _arithmetic(text: str, variables: Mapping[str, str]) -> str | None:
+    """Whole-number arithmetic, or None for anything else."""
+
+    def value(node: ast.expr) -> int:
+        match node:
+            case ast.Constant(value=int(number)):
+                return number
+            case ast.Name(id=name):
+                return int(variables[name])
+            case ast.UnaryOp(op=ast.USub()):
+                return -value(node.operand)
+            case ast.BinOp() if (
+                abs(result := _OPERATORS[type(node.op)](value(node.left), value(node.right))) < 1 << 63
+            ):
+                return result
+        raise ValueError(text)
+
+    try:
+        return (
+            str(value(ast.parse(text.replace("$", "").strip(), mode="eval").body))
+            if len(text) < 200
+            else None
+        )
+    except (SyntaxError, ValueError, KeyError, ArithmeticError):
+        return None

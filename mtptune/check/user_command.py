@@ -1,0 +1,109 @@
+"""A command that the user typed, made ready to measure. Only a llama-server is ever started."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mtptune.check.readers.shell import guess_shell, parse_command
+from mtptune.check.review import guess_family, review
+from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
+from mtptune.core.secrets import is_secret
+from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.reading import read_settings
+from mtptune.flags.commands.wrappers import only_pins, program_name, split_prefix
+from mtptune.flags.tables.catalogue import canonical
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import Engine, inspect_engine
+from mtptune.launch.builds.registry import find_engine, list_engines
+from mtptune.model.info import ModelInfo
+from mtptune.model.reader import read_with_drafter
+
+_ADDRESS_VARIABLES = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_SSL")
+
+Locate = Callable[[Path], Path]  # from a model's path as typed to this machine's copy
+
+
+@dataclass(frozen=True)
+class Typed:
+    engine: Engine
+    command: Command
+    model: ModelInfo
+    draft: ModelInfo | None
+    findings: tuple[Finding, ...]
+
+    @property
+    def temperature(self) -> str | None:
+        return Flags(split_flags(self.command.args, self.engine.caps)).value("--temp")
+
+    @property
+    def settings(self) -> Settings:
+        return read_settings(self.command, self.engine.caps).settings
+
+
+def read_typed(
+    text: str,
+    shell: str | None,
+    *,
+    engine: str | None = None,
+    spare: str | None = None,
+    model_path: Path | None = None,
+    locate: Locate = Path,
+) -> Typed:
+    """`engine` replaces the command's program; `spare` and `model_path` stand in for what it lacks."""
+    command = without_address(parse_command(text, shell or guess_shell(text)))
+    for wrapper in split_prefix(command.prefix):
+        if not only_pins(wrapper):
+            raise InputError(
+                f"Only numactl or taskset may come before the server, not {wrapper[0]}.",
+                "Leave that part out.",
+            )
+    build = find_engine(engine) if engine else _own_engine(command, spare)
+    flags = Flags(split_flags(command.args, build.caps))
+    flags.drop("--hf-token")
+    if model_path and "-m" not in flags:
+        flags.groups.insert(0, ("-m", str(model_path)))
+    if not (model_file := flags.value("-m")):
+        raise InputError("The command names no model file.", "Add -m with the path of a GGUF file.")
+    draft_file = flags.value("-md")
+    model, draft = read_with_drafter(
+        locate(Path(model_file)), locate(Path(draft_file)) if draft_file else None
+    )
+    # Whole paths, so that the result runs from any folder.
+    paths = {canonical("-m"): model, canonical("-md"): draft}
+    groups = [(g[0], str(info.path)) if (info := paths.get(canonical(g[0]))) else g for g in flags.groups]
+    env = {n: v for n, v in command.env.items() if not (is_secret(n) or n.startswith(_ADDRESS_VARIABLES))}
+    command = replace(command, program=str(build.path), args=joined(groups), env=env)
+    return _accepted(Typed(build, command, model, draft, ()))
+
+
+def _own_engine(command: Command, spare: str | None) -> Engine:
+    name = program_name(command.program)
+    found = shutil.which(str(Path(command.program).expanduser()))
+    if found and "server" in name:
+        engine = inspect_engine(Path(found))
+        return next((known for known in list_engines() if known.path == engine.path), engine)
+    if spare:
+        return find_engine(spare)
+    if command.program == "llama-server":
+        family = guess_family(command)
+        return find_engine(family if any(e.caps.family == family for e in list_engines()) else None)
+    problem = "is not llama-server" if found else "was not found"
+    raise InputError(f"The command's program, {command.program}, {problem}.", "Name a build with --engine.")
+
+
+def _accepted(typed: Typed) -> Typed:
+    """A command from an older build or the other engine is measured in this build's spelling."""
+    reviewed = review(
+        typed.command, typed.engine.caps, model=typed.model, draft=typed.draft, program=typed.command.program
+    )
+    refused = [flag.flag for flag in reviewed.flags if flag.verdict in ("rejected", "renamed")]
+    if not refused:
+        return typed
+    message = (
+        f"This build does not take {', '.join(refused)}, so the command was translated before measuring."
+    )
+    finding = Finding("command-translated", "warning", message, "`mtptune check` explains each change.")
+    return replace(typed, command=reviewed.asked, findings=(finding,))

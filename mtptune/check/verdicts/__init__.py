@@ -1,0 +1,1 @@
+"""The steps of reviewing a command. `check.review` runs them in order."""

@@ -1,0 +1,136 @@
+"""A command under review: its flags, what is known around it, and what has been decided so far."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from mtptune.check.verdicts.file_name import NameHints
+from mtptune.core.findings import Finding, Severity
+from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.commands.argv import Flags, Words, joined
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.reading import read_settings
+from mtptune.flags.commands.wrappers import program_name
+from mtptune.flags.setup import no_gpu_reason
+from mtptune.flags.tables.catalogue import Flag, canonical, lookup
+from mtptune.flags.tables.settings import Settings
+from mtptune.model.info import ModelInfo
+from mtptune.probe.profile import Profile
+
+Verdict = Literal["active", "default", "inert", "harmful", "renamed", "rejected", "unknown"]
+
+
+@dataclass(eq=False)
+class Item:
+    typed: Words
+    now: list[Words]  # the same request, in words that the build accepts
+    verdict: Verdict | None = None
+    why: str = ""
+    correction: list[Words] | None = None  # what the corrected command has instead of `now`
+
+    @property
+    def words(self) -> Words:
+        return self.now[0] if self.now else self.typed or ("",)
+
+    @property
+    def name(self) -> str:
+        return canonical(self.words[0])
+
+    @property
+    def value(self) -> str:
+        return "".join(self.words[1:2])
+
+    @property
+    def corrected(self) -> list[Words]:
+        return self.now if self.correction is None else self.correction
+
+    @property
+    def undecided(self) -> bool:
+        """A new spelling does not settle whether the flag is any use."""
+        return self.verdict is None or (self.verdict == "renamed" and bool(self.now))
+
+    def rewrite(self, verdict: Verdict, why: str, *now: Words) -> None:
+        """The build does not take the flag as typed."""
+        self.verdict, self.why, self.now = verdict, why, list(now)
+
+    def judge(self, verdict: Verdict, why: str, correction: list[Words] | None = None) -> None:
+        """The first judgement stands."""
+        if not self.undecided:
+            return
+        self.why = f"{self.why}; {why}" if self.why else why
+        self.correction = correction
+        if self.verdict is None or verdict not in ("active", "default"):
+            self.verdict = verdict
+
+
+@dataclass
+class Case:
+    command: Command
+    caps: Capabilities
+    items: list[Item]
+    hints: NameHints
+    model: ModelInfo | None
+    draft: ModelInfo | None
+    profile: Profile | None
+    unresolved: frozenset[str]
+    elsewhere: bool  # the command may be meant for another machine, so nothing is changed to suit this one
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def ik(self) -> bool:
+        return self.caps.family == "ik"
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(group for item in self.items for group in item.now)
+
+    @property
+    def settings(self) -> Settings:
+        """What the command asks for, before any correction."""
+        return read_settings(replace(self.command, args=joined(self.flags.groups)), self.caps).settings
+
+    @property
+    def no_gpu(self) -> str | None:
+        remote = ("--rpc", "") if "--rpc" in self.flags else ()
+        devices = Settings(extra=(*remote, "-dev", self.flags.value("-dev") or ""))
+        return no_gpu_reason(devices, self.profile, self.caps)
+
+    @property
+    def doubts_no_gpu(self) -> bool:
+        """The command is written for a GPU, and only this machine, which may not be its own, lacks one."""
+        flags = self.flags
+        offloads = any(flags.value(flag) not in (None, "0") for flag in ("-ngl", "-ot", "-ts", "-dev"))
+        return self.elsewhere and offloads and self.caps.gpu is not False and flags.value("-dev") != "none"
+
+    @property
+    def other_program(self) -> str | None:
+        """The name of the command's program, if it is one of the engine's that is not the server."""
+        name = program_name(self.command.program)
+        return name if re.fullmatch(r"llama-(?!server|cpp)[\w-]+|main", name) else None
+
+    def entry(self, item: Item) -> Flag | None:
+        return lookup(item.words[0], self.caps.dialect)
+
+    def with_role(self, *roles: str) -> list[Item]:
+        return [item for item in self.items if (entry := self.entry(item)) and entry.role in roles]
+
+    def named(self, *flags: str) -> list[Item]:
+        """The items that still stand for one of these flags."""
+        names = {canonical(flag) for flag in flags}
+        return [item for item in self.items if item.now and item.name in names]
+
+    def inert(self, why: str, *flags: str, sure: bool = True) -> None:
+        """A flag is dropped from the corrected command only if it is sure to do nothing."""
+        for item in self.named(*flags):
+            item.judge("inert", why, [] if sure else None)
+
+    def add(self, *groups: Words) -> None:
+        """Flags that only the corrected command has."""
+        self.items.append(Item((), [], "active", correction=list(groups)))
+
+    def report(self, name: str, severity: Severity, message: str, fix: str | None = None) -> None:
+        self.findings.append(Finding(name, severity, message, fix))
+
+
+def shown(*groups: Words) -> str:
+    return " ".join(joined(groups))

@@ -1,0 +1,1 @@
+"""Settings to a command line and back."""

@@ -1,0 +1,179 @@
+"""Speculation stages, to and from the three ways in which the engines write them."""
+
+import re
+from dataclasses import dataclass, field
+
+from mtptune.flags.capabilities import Capabilities, neutral_spec_name
+from mtptune.flags.commands.argv import Flags, Words, as_integer
+from mtptune.flags.tables.catalogue import canonical
+from mtptune.flags.tables.settings import LOOKUP_KINDS
+
+# Mainline discards an ngram-mod draft shorter than this unless it is told otherwise.
+_NGRAM_MOD_N_MIN = 48
+MATCH_KEY = "ngram_size_n"
+
+# Flags that stand for a stage's options, which are keyed here by ik's names.
+_JUNE_FLAGS = {
+    "n_max": "--draft-max",
+    "n_min": "--draft-min",
+    "p_min": "--draft-p-min",
+    "ngram_size_n": "--spec-ngram-size-n",
+    "ngram_size_m": "--spec-ngram-size-m",
+    "ngram_min_hits": "--spec-ngram-min-hits",
+    "suffix_min_match_len": "--suffix-pattern-len",
+    "suffix_max_depth": "--suffix-max-depth",
+    "suffix_corpus": "--suffix-corpus",
+}
+_DRAFTER_FLAGS = {"n_max": "--spec-draft-n-max", "n_min": "--spec-draft-n-min", "p_min": "--spec-draft-p-min"}
+_MOD_FLAGS = {
+    "n_max": "--spec-ngram-mod-n-max",
+    "n_min": "--spec-ngram-mod-n-min",
+    "ngram_size_n": "--spec-ngram-mod-n-match",
+}
+_MAPS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v")
+STAGE_KEYS = frozenset({*_JUNE_FLAGS, "heads", "mtp_heads", "cross_ctx", "dflash_cross_ctx"})
+
+
+@dataclass
+class Stage:
+    kind: str  # as in Capabilities.spec_types
+    options: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def uses_model(self) -> bool:
+        """It drafts with weights, not from the text so far."""
+        return not self.kind.startswith(LOOKUP_KINDS)
+
+    @property
+    def needs_file(self) -> bool:
+        return self.uses_model and self.kind != "mtp"
+
+    def __str__(self) -> str:
+        pairs = ",".join(f"{key}={value}" for key, value in self.options.items())
+        return f"{self.kind}:{pairs}" if pairs else self.kind
+
+
+def parse_stages(value: str) -> list[Stage]:
+    """The value of one --spec-type or --spec-stage, in either engine's form."""
+    names, _, pairs = value.partition(":")
+    stages = [Stage(neutral_spec_name(name.strip())) for name in names.split(",")]
+    for pair in re.findall(r"""(?:'[^']*'|"[^"]*"|\\.|[^,])+""", pairs):
+        key, _, text = pair.partition("=")
+        stages[-1].options[key.lstrip("-").replace("-", "_")] = text
+    return stages
+
+
+def _mainline_flags(stage: Stage) -> dict[str, str]:
+    if stage.kind in _MAPS:
+        ends = {"n_max": "size-m", "ngram_size_n": "size-n", "ngram_min_hits": "min-hits"}
+        return {key: f"--spec-{stage.kind}-{end}" for key, end in ends.items()}
+    if stage.kind == "ngram-mod":
+        return _MOD_FLAGS
+    return _DRAFTER_FLAGS if stage.uses_model else {}
+
+
+def option_flag(stage: Stage, key: str, caps: Capabilities) -> str | None:
+    """The flag for a stage's option in a build that does not write it inside --spec-type."""
+    modern = _mainline_flags(stage).get("n_max" if key == "ngram_size_m" and stage.kind in _MAPS else key)
+    return next((flag for flag in (modern, _JUNE_FLAGS.get(key)) if flag and caps.has(flag)), None)
+
+
+def option_of(flag: str, stages: list[Stage]) -> list[tuple[Stage, str]]:
+    """The stages and keys that a separate flag of any dialect sets."""
+    name = canonical(flag)
+    own = [(s, key) for s in stages for key, word in _mainline_flags(s).items() if canonical(word) == name]
+    shared = [(s, key) for s in stages for key, word in _JUNE_FLAGS.items() if word == name]
+    return own or [(s, key) for s, key in shared if _means_something(s, key)]
+
+
+def _means_something(stage: Stage, key: str) -> bool:
+    if key.startswith(LOOKUP_KINDS):
+        return stage.kind.startswith(key.partition("_")[0])
+    return stage.uses_model or key != "p_min"
+
+
+def is_option_flag(flag: str) -> bool:
+    return bool(option_of(flag, [Stage(kind) for kind in ("mtp", "ngram-mod", "suffix", *_MAPS)]))
+
+
+def named_stages(flags: Flags) -> list[Stage]:
+    """The stages that a command names outright, in any dialect."""
+    uses = flags.all("--spec-type") + flags.all("--spec-stage")
+    stages = [stage for values in uses if values for stage in parse_stages(values[0])]
+    if "-mtp" in flags and all(stage.kind != "mtp" for stage in stages):
+        stages.append(Stage("mtp"))
+    return stages
+
+
+def matching_stage(stages: list[Stage]) -> Stage | None:
+    """The one whose MATCH_KEY the setting `ngram_match` holds."""
+    return next((stage for stage in stages if stage.kind == "ngram-mod"), None)
+
+
+def drafts_unasked(caps: Capabilities) -> bool:
+    """A draft file alone turns drafting on."""
+    return caps.dialect in ("ik-june", "mainline-9222")
+
+
+def chain_problem(stages: list[Stage], caps: Capabilities) -> str | None:
+    """Why the build cannot run these stages together."""
+    kinds = [stage.kind for stage in stages]
+    if missing := [kind for kind in kinds if kind not in caps.spec_types]:
+        return f"it has no speculation of the kind '{missing[0]}'"
+    if len(set(kinds)) < len(kinds):
+        return "a stage is named twice"
+    if sum(stage.uses_model for stage in stages) > 1:
+        return "only one stage can draft with a model"
+    if caps.family == "ik" and len(stages) > 1:
+        if len(stages) > 2 or stages[0].uses_model or kinds[1] not in ("mtp", "draft"):
+            return "a chain must be one n-gram or suffix stage followed by mtp or draft"
+        if caps.dialect == "ik-june" and not caps.has("--spec-stage"):
+            return "it cannot chain stages"
+    return None
+
+
+def can_write(stage: Stage, key: str, stages: list[Stage], caps: Capabilities) -> bool:
+    return key in STAGE_KEYS if _is_inline(stages, caps) else option_flag(stage, key, caps) is not None
+
+
+def _is_inline(stages: list[Stage], caps: Capabilities) -> bool:
+    return caps.dialect == "ik" or (caps.dialect == "ik-june" and len(stages) > 1)
+
+
+def write_stages(stages: list[Stage], caps: Capabilities) -> list[Words]:
+    """The flags for a chain that the build can run. Options that it cannot write are left out."""
+    stages = [
+        Stage(s.kind, {key: value for key, value in s.options.items() if can_write(s, key, stages, caps)})
+        for s in stages
+    ]
+    if _is_inline(stages, caps):
+        return [("--spec-type" if caps.dialect == "ik" else "--spec-stage", str(stage)) for stage in stages]
+    options: dict[str, str] = {}
+    for stage in stages:
+        for key, value in (stage.options | implied_options(stage, caps)).items():
+            options[str(option_flag(stage, key, caps))] = value
+    return [*_write_kinds(stages, caps), *options.items()]
+
+
+def implied_options(stage: Stage, caps: Capabilities) -> dict[str, str]:
+    """Keeps the shortest n-gram draft from exceeding the longest."""
+    longest = as_integer(stage.options.get("n_max"))
+    if stage.kind != "ngram-mod" or not caps.has(_MOD_FLAGS["n_min"]) or longest is None:
+        return {}
+    return {"n_min": stage.options.get("n_min", str(longest))} if longest < _NGRAM_MOD_N_MIN else {}
+
+
+def _write_kinds(stages: list[Stage], caps: Capabilities) -> list[Words]:
+    if caps.has("--spec-draft-n-max"):
+        names = [_mainline_name(stage) for stage in stages]
+    else:
+        names = [stage.kind for stage in stages if stage.kind != "draft"]
+    if names == ["mtp"] and not caps.has("--spec-type"):
+        return [("-mtp",)]
+    return [("--spec-type", ",".join(names))] if names else []
+
+
+def _mainline_name(stage: Stage) -> str:
+    if stage.kind == "draft":
+        return "draft-simple"
+    return f"draft-{stage.kind}" if stage.uses_model else stage.kind

@@ -1,0 +1,1 @@
+"""The settings to start from, and what to expect of them."""

@@ -1,0 +1,1 @@
+"""What is wrong with some settings. `flags`, `check` and `sweep` all ask `judge`."""

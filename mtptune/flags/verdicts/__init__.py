@@ -1,1 +1,0 @@
-"""The steps of reviewing a command. `flags.review` runs them in order."""

@@ -1,0 +1,1 @@
+"""Finding, inspecting and installing builds of llama-server."""

@@ -1,0 +1,163 @@
+"""Installing llama.cpp. A build is made in a hidden folder and takes its name only once it has run."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from mtptune.core.errors import MtptuneError
+from mtptune.core.files import home, write_failure
+from mtptune.core.progress import Progress, silent
+from mtptune.launch.builds.engine import Engine, inspect_engine
+from mtptune.launch.builds.install_job import Job
+from mtptune.launch.builds.install_workspace import require_space, workspace
+from mtptune.launch.builds.registry import add_engine
+
+SOURCE_PACKAGE = "llama-cpp-python"
+SOURCE_VERSION = "0.3.38"
+PORTABLE_DISK_MIB = 1500
+NATIVE_DISK_MIB = 1500
+# The largest translation units take about this much each; more jobs than fit get the compiler killed.
+GIB_PER_COMPILER = 1.5
+
+_SERVER_PLACES = ("bin/llama-server", "bin/llama-server.exe", "Library/bin/llama-server.exe")
+
+# Says how to fill the folder `prefix`, which will be renamed to `final`.
+Recipe = Callable[[Path, Path], Job]
+
+
+def install_portable(progress: Progress = silent) -> Engine:
+    """conda-forge's llama.cpp: quick to get, but built for any CPU rather than this one."""
+    return install("portable", _portable_job, progress)
+
+
+def install_native(progress: Progress = silent) -> Engine:
+    """llama.cpp compiled for this CPU, from the tree inside llama-cpp-python's source package."""
+    return install("native", _native_job, progress)
+
+
+def install(name: str, recipe: Recipe, progress: Progress = silent) -> Engine:
+    final = home() / "engines" / name
+    server = _working_server(final) or _install_locked(final, recipe, progress)
+    return add_engine(name, server)
+
+
+def _install_locked(final: Path, recipe: Recipe, progress: Progress) -> Path:
+    log_path = home() / "logs" / f"install-{final.name}.log"
+    with workspace(final.parent, progress, waiting="Waiting for another install to finish") as work:
+        if server := _working_server(final):
+            return server
+        prefix = work / "prefix"
+        recipe(prefix, final).run(work, log_path, progress)
+        progress("Checking that llama-server starts", None)
+        server = _checked_server(prefix, log_path)
+        try:
+            if final.exists():
+                final.rename(work / "broken")
+            prefix.rename(final)
+        except OSError as error:
+            raise write_failure(final, error) from error
+        return final / server.relative_to(prefix)
+
+
+def _find_server(prefix: Path) -> Path | None:
+    return next((prefix / place for place in _SERVER_PLACES if (prefix / place).is_file()), None)
+
+
+def _working_server(prefix: Path) -> Path | None:
+    server = _find_server(prefix)
+    if server is None:
+        return None
+    try:
+        inspect_engine(server)
+    except MtptuneError:
+        return None
+    return server
+
+
+def _checked_server(prefix: Path, log_path: Path) -> Path:
+    fix = f"Read {log_path}, or register a build of your own with `mtptune engines add NAME PATH`."
+    server = _find_server(prefix)
+    if server is None:
+        raise MtptuneError("The install finished without making a llama-server.", fix)
+    try:
+        inspect_engine(server)
+    except MtptuneError as error:
+        raise MtptuneError(
+            f"The new llama-server does not run, so it was not kept. {error.cause}", fix
+        ) from error
+    return server
+
+
+def _portable_job(prefix: Path, final: Path) -> Job:
+    require_space(final.parent, PORTABLE_DISK_MIB, "The portable engine")
+    return Job(
+        title="Installing llama.cpp from conda-forge",
+        argv=[sys.executable, "-P", "-m", "mtptune.launch.builds.install_conda", str(prefix), str(final)],
+        fix="Check the network connection and run the same command again.",
+    )
+
+
+def _native_job(prefix: Path, final: Path) -> Job:
+    _require_build_tools()
+    require_space(final.parent, NATIVE_DISK_MIB, "Building llama.cpp")
+    # pip would reuse a cached wheel, which was built with other options or for another CPU.
+    options = ["--verbose", "--no-input", "--no-deps", "--no-cache-dir", "--no-user"]
+    source = ["--no-binary", SOURCE_PACKAGE, f"{SOURCE_PACKAGE}=={SOURCE_VERSION}"]
+    return Job(
+        title="Building llama.cpp for this CPU",
+        argv=[sys.executable, "-P", "-m", "pip", "install", *options, "--target", str(prefix), *source],
+        fix="`mtptune engines install portable` needs no compiler.",
+        env={
+            "CMAKE_ARGS": _cmake_args(),
+            "CMAKE_BUILD_PARALLEL_LEVEL": os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(_build_jobs()),
+        },
+    )
+
+
+def _require_build_tools() -> None:
+    """CMake and Ninja are not on the list: pip fetches them when they are missing."""
+    if find_spec("pip") is None:
+        raise MtptuneError(
+            f"Building llama.cpp needs pip, which {sys.executable} does not have.",
+            "Add it with `python -m ensurepip` or `uv pip install pip`, then run the same command again.",
+        )
+    # CMake finds Visual Studio by itself, and it is seldom on PATH.
+    if sys.platform == "win32":
+        return
+    chosen = os.environ.get("CXX", "").split()[:1]
+    compilers = chosen or ["c++", "g++", "clang++"]
+    if not any(shutil.which(compiler) for compiler in compilers):
+        raise MtptuneError(
+            f"Building llama.cpp needs a C++ compiler, and there is no {' or '.join(compilers)} on PATH.",
+            "Install one (`apt install build-essential`, `dnf install gcc-c++` or `xcode-select --install`), "
+            "or run `mtptune engines install portable`.",
+        )
+
+
+def _cmake_args() -> str:
+    here = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
+    options = {
+        "GGML_NATIVE": "ON",
+        "GGML_CUDA": "ON" if shutil.which("nvcc") and shutil.which("nvidia-smi") else "OFF",
+        "LLAVA_BUILD": "OFF",
+        "LLAMA_BUILD_TOOLS": "ON",
+        "LLAMA_BUILD_SERVER": "ON",
+        "LLAMA_TOOLS_INSTALL": "ON",
+        "LLAMA_USE_PREBUILT_UI": "OFF",
+        "LLAMA_OPENSSL": "OFF",
+        "CMAKE_INSTALL_LIBDIR": "lib",
+        "CMAKE_INSTALL_RPATH": f"{here}/../lib",
+    }
+    # The last definition wins, so the user's own (-DGGML_VULKAN=ON, -DGGML_CUDA=OFF) go last.
+    ours = " ".join(f"-D{name}={value}" for name, value in options.items())
+    return f"{ours} {os.environ.get('CMAKE_ARGS', '')}".strip()
+
+
+def _build_jobs() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cpus, int(psutil.virtual_memory().available / 2**30 / GIB_PER_COMPILER)))

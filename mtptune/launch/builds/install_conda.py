@@ -1,0 +1,92 @@
+"""`python -m mtptune.launch.builds.install_conda PREFIX FINAL` puts conda-forge's llama.cpp into PREFIX.
+
+Paths inside the files are written as FINAL, where the folder will be moved. This is a process of its own
+because rattler's threads cannot be interrupted, and would go on writing after Ctrl-C.
+"""
+
+import asyncio
+import os
+import sys
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+import rattler
+from rattler.exceptions import SolverError
+
+# The first build with MTP and the present speculation flags.
+PACKAGE = "llama.cpp >=9222"
+CHANNEL = "conda-forge"
+
+
+def wanted_specs(virtual_packages: Collection[str]) -> list[str]:
+    """Best first. Left alone, the solver may pick a Vulkan build for a machine that has no GPU."""
+    if "__osx" in virtual_packages:
+        return [PACKAGE]
+    builds = ["cuda*", "cpu*"] if "__cuda" in virtual_packages else ["cpu*"]
+    return [*(f"{PACKAGE} {build}" for build in builds), PACKAGE]
+
+
+class _Reporter(rattler.InstallerReporter):
+    """Counts bytes rather than packages, as one maths library is most of the download."""
+
+    def __init__(self, records: list[rattler.RepoDataRecord]) -> None:
+        self.total_mib = max(1, sum(record.size or 0 for record in records) >> 20)
+        self.received: dict[int, int] = {}
+        self.shown_mib = -1
+
+    def on_populate_cache_start(self, operation: int, package_name: str) -> int:
+        return operation
+
+    def on_download_start(self, cache_entry: int) -> int:
+        return cache_entry
+
+    def on_download_progress(self, download_idx: int, progress: int, total: int | None) -> None:
+        self.received[download_idx] = progress
+        done_mib = sum(self.received.copy().values()) >> 20
+        if done_mib > self.shown_mib:
+            self.shown_mib = done_mib
+            sys.stdout.write(f"[{done_mib}/{self.total_mib}] MiB\n")
+
+
+async def _solve(cache: Path) -> list[rattler.RepoDataRecord]:
+    virtual = rattler.VirtualPackage.detect()
+    gateway = rattler.Gateway(cache_dir=cache)
+    *preferred, last = wanted_specs({package.into_generic().name.normalized for package in virtual})
+    for spec in preferred:
+        try:
+            return await rattler.solve([CHANNEL], [spec], gateway=gateway, virtual_packages=virtual)
+        except SolverError:
+            print(f"No build matches '{spec}' on this machine.")
+    return await rattler.solve([CHANNEL], [last], gateway=gateway, virtual_packages=virtual)
+
+
+async def _install(prefix: Path, final: Path, cache: Path) -> None:
+    records = await _solve(cache / "repodata")
+    for record in records:
+        print(record.file_name)
+    await rattler.install(
+        records,
+        target_prefix=prefix,
+        alternative_target_prefix=final,
+        cache_dir=cache / "packages",
+        execute_link_scripts=False,
+        reporter=_Reporter(records),  # type: ignore[abstract]  # The hooks left out do nothing by default.
+    )
+
+
+def main(prefix: str, final: str) -> int:
+    try:
+        asyncio.run(_install(Path(prefix), Path(final), Path(tempfile.mkdtemp(dir=Path(prefix).parent))))
+    except Exception as error:  # rattler's errors share no base class.
+        print(error)
+        print("error:", " ".join(str(error).rpartition("Caused by:")[2].split()))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    code = main(*sys.argv[1:])
+    sys.stdout.flush()
+    # rattler's threads may still call into Python while it shuts down, which aborts a finished install.
+    os._exit(code)

@@ -1,0 +1,89 @@
+"""Running an installer as a child process: its progress, its log and its failure."""
+
+import os
+import re
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, cast
+
+from mtptune.core.errors import MtptuneError
+from mtptune.core.files import write_failure
+from mtptune.core.printable import printable
+from mtptune.core.progress import Progress
+
+# Ninja prints [12/340] and Make prints [ 45%].
+_COUNTER = re.compile(r"\s*\[\s*(\d{1,9})(?:/(\d{1,9})|%)\]")
+# The most telling kind of line comes first: pip wraps every failure in several that say nothing.
+# What a pattern matches is what the user is shown.
+_CAUSES = [
+    re.compile(pattern)
+    for pattern in (
+        r"No space left on device|Killed signal terminated program \S+",
+        r"(Failed to establish a new connection|Cannot connect to proxy|certificate verify failed)[^'(]*",
+        r"^.*:\d+: (fatal )?error: .*",
+        r"CMake Error.*",
+        r"(?i)^error: (?!subprocess-exited-with-error).*",
+    )
+]
+_KEPT_LINES = 2000
+_CAUSE_WIDTH = 300
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    argv: Sequence[str]
+    fix: str
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def run(self, work: Path, log_path: Path, progress: Progress) -> None:
+        """Everything the job starts ends with this call, or with this process if it is killed."""
+        progress(self.title, None)
+        tail: deque[str] = deque(maxlen=_KEPT_LINES)
+        try:
+            log_path.parent.mkdir(parents=True, exist_ok=True)
+            with log_path.open("w", encoding="utf-8", buffering=1) as log, self._start(work) as guard:
+                for line in cast(IO[str], guard.stdout):
+                    log.write(line)
+                    tail.append(line)
+                    if (fraction := fraction_done(line)) is not None:
+                        progress(self.title, fraction)
+                code = guard.wait()
+        except OSError as error:
+            raise write_failure(log_path, error) from error
+        if code != 0:
+            cause = failure_line(tail) or f"exit code {code}"
+            raise MtptuneError(f"{self.title} failed: {cause}.", f"The full log is {log_path}. {self.fix}")
+
+    def _start(self, work: Path) -> subprocess.Popen[str]:
+        # Leaving the process's `with` block closes its stdin, which is the guard's signal to stop.
+        scratch = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(work))
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "mtptune.launch.process.install_guard", str(work), *self.argv],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **scratch, "PYTHONUNBUFFERED": "1", **self.env},
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        )
+
+
+def fraction_done(line: str) -> float | None:
+    counter = _COUNTER.match(line)
+    if counter is None:
+        return None
+    done, total = int(counter[1]), int(counter[2] or 100)
+    return done / total if 0 < total >= done else None
+
+
+def failure_line(lines: Iterable[str]) -> str | None:
+    said = [line.strip() for line in lines if line.strip()]
+    found = (match[0] for pattern in _CAUSES for line in said if (match := pattern.search(line)))
+    line = next(found, said[-1] if said else None)
+    return line and printable(line).removeprefix("error: ").rstrip(".: ")[:_CAUSE_WIDTH]

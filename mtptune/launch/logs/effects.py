@@ -1,0 +1,196 @@
+"""What was asked for, beside what a launch shows to be in effect. No evidence means unknown."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mtptune.core.findings import Finding
+from mtptune.flags.tables.settings import LOOKUP_KINDS, Settings
+from mtptune.launch.logs.facts import drafts, weights_mib
+
+Facts = Mapping[str, Any]
+Verdict = tuple[bool | None, str]
+
+CONTEXT_STEP = 256  # the engines round a context up to this, for each slot
+_SILENT: Verdict = (None, "the log does not say")
+
+
+@dataclass(frozen=True)
+class Effect:
+    setting: str
+    asked: bool | int | float | str
+    in_effect: bool | None
+    evidence: str
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def effects(
+    settings: Settings, facts: Facts, *, locked_mib: float | None = None, drafted: int | None = None
+) -> list[Effect]:
+    """One entry for each given setting that a launch can show.
+
+    `locked_mib` is the kernel's count for the process, and `drafted` the total over the replies so far.
+    """
+    seen = {**facts, "locked_mib": locked_mib, "drafted": drafted}
+    return [
+        Effect(name, asked, *_CHECKS[name](asked, seen))
+        for name, asked in settings.given().items()
+        if name in _CHECKS
+    ]
+
+
+def effect_findings(effects: Iterable[Effect]) -> list[Finding]:
+    """A warning for each setting that is known not to be in effect."""
+    return [
+        Finding(
+            f"{effect.setting.replace('_', '-')}-not-in-effect",
+            "warning",
+            f"{effect.setting}={_word(effect.asked)} was asked for and is not in effect: {effect.evidence}.",
+            _FIXES.get(effect.setting, "Look for a later flag or a config file that overrides it."),
+        )
+        for effect in effects
+        if effect.in_effect is False
+    ]
+
+
+def _word(value: Any) -> str:
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)
+
+
+def _equals(fact: str) -> Callable[[Any, Facts], Verdict]:
+    def check(asked: Any, facts: Facts) -> Verdict:
+        found = facts.get(fact)
+        return _SILENT if found is None else (found == asked, f"the log shows {fact} = {_word(found)}")
+
+    return check
+
+
+def _ctx(asked: int, facts: Facts) -> Verdict:
+    total, each, slots = facts.get("n_ctx"), facts.get("n_ctx_slot"), facts.get("slots") or 1
+    # Mainline caps a slot at the model's training length, whatever it allocated.
+    if each and (slots == 1 or facts.get("kv_unified")):
+        total = each
+    if total is None:
+        return _SILENT
+    per_request = f", {each} for each request" if each and each != total else ""
+    return 0 <= total - asked < CONTEXT_STEP * slots, f"the context is {total} tokens{per_request}"
+
+
+def _batch(fact: str, *limits: str) -> Callable[[Any, Facts], Verdict]:
+    def check(asked: int, facts: Facts) -> Verdict:
+        same, evidence = _equals(fact)(asked, facts)
+        for limit in limits:
+            if same is False and facts.get(limit) == facts[fact] < asked:
+                return False, f"{evidence}, as it cannot exceed {limit}"
+        return same, evidence
+
+    return check
+
+
+def _mlock(asked: bool, facts: Facts) -> Verdict:
+    locked = facts["locked_mib"]
+    if facts.get("mlock") == "failed":
+        part = f"; only {locked:,.1f} MiB are locked" if locked else ""
+        return False, f"the engine failed to lock memory and carried on{part}"
+    if locked is None:
+        return None, "a successful lock prints nothing, and the process was not seen"
+    return (locked > 0) == asked, f"the kernel shows {locked:,.1f} MiB locked"
+
+
+def _repack(asked: bool, facts: Facts) -> Verdict:
+    if facts.get("repack") is None:
+        return _SILENT
+    if not facts["repack"]:
+        return not asked, "the load repacked no tensor"
+    count = facts.get("repacked_tensors")
+    return asked, f"{count} tensors were repacked" if count else "the log shows a buffer of repacked weights"
+
+
+def _merge(asked: bool, facts: Facts) -> Verdict:
+    merged = facts.get("merged_layers")
+    return _SILENT if merged is None else (bool(merged) == asked, f"{merged} layers were merged")
+
+
+def _flash_attn(asked: bool, facts: Facts) -> Verdict:
+    if facts.get("flash_attn_forced_off"):
+        return not asked, "the engine turned it off for this model or back end"
+    return _equals("flash_attn")(asked, facts)
+
+
+def _mla(asked: int, facts: Facts) -> Verdict:
+    # ik prints mla_attn beside fused_moe, and only for models that have MLA.
+    if facts.get("mla_forced_off") or (facts.get("mla") is None and facts.get("fused_moe") is not None):
+        return asked == 0, "this model has no MLA"
+    return _equals("mla")(asked, facts)
+
+
+def _kv_type(asked: str, facts: Facts) -> Verdict:
+    types = {side: kind for side in "KV" if (kind := facts.get(f"cache_type_{side.lower()}"))}
+    if not types:
+        return _SILENT
+    shown = ", ".join(f"{side} is {kind}" for side, kind in types.items())
+    return {kind.lower() for kind in types.values()} == {asked.lower()}, shown
+
+
+def _gpu_layers(asked: int, facts: Facts) -> Verdict:
+    # A build without a GPU may still print "offloaded 31/31 layers".
+    in_ram, on_devices = weights_mib(facts)
+    if not on_devices and (in_ram or facts.get("gpus") == 0):
+        return asked == 0, "no weights are on a GPU"
+    if not facts.get("layers_offloaded"):
+        return _SILENT
+    done, layers = facts["layers_offloaded"]
+    return done == min(asked, layers), f"{done} of {layers} layers were offloaded"
+
+
+def _spec(asked: str, facts: Facts) -> Verdict:
+    drafted = facts["drafted"]
+    if drafted is None and (logged := drafts(facts)):
+        drafted = logged[0]
+    if asked == "none":
+        return _SILENT if drafted is None else (not drafted, f"{drafted} tokens were drafted")
+    if facts.get("speculation_lost"):
+        return False, f"the engine dropped it ({facts['speculation_lost'][:200]})"
+    if drafted:
+        return True, f"{drafted} tokens were drafted"
+    if facts.get("speculation") is False:
+        return False, "the engine started no speculator"
+    if drafted is None:
+        return None, "no request has had the chance to draft"
+    if all(stage.startswith(LOOKUP_KINDS) for stage in asked.split("+")):
+        return None, "nothing was drafted, but n-grams draft only where text repeats"
+    return False, "nothing was drafted"
+
+
+_CHECKS: dict[str, Callable[[Any, Facts], Verdict]] = {
+    "threads": _equals("threads"),
+    "batch_threads": _equals("batch_threads"),
+    "ctx": _ctx,
+    "batch": _batch("n_batch", "n_ctx"),
+    "ubatch": _batch("n_ubatch", "n_batch"),
+    "slots": _equals("slots"),
+    "gpu_layers": _gpu_layers,
+    "merge_up_gate": _merge,
+    "mlock": _mlock,
+    "mmap": _equals("mmap"),
+    "repack": _repack,
+    "flash_attn": _flash_attn,
+    "mla": _mla,
+    "kv_type": _kv_type,
+    "spec": _spec,
+}
+
+_FIXES = {
+    "ctx": "Check the model's own context length and the free memory.",
+    "batch": "Lower it, or raise ctx.",
+    "ubatch": "Raise batch to at least the same.",
+    "gpu_layers": "Use a build with a GPU back end that sees the device; `mtptune engines` shows both.",
+    "merge_up_gate": "Drop it: it needs experts whose up and gate tensors share a type and a device.",
+    "mlock": "Raise the limit on locked memory (`ulimit -l`), or drop it. This is not a lack of RAM.",
+    "repack": "Drop it: this build repacks none of the model's tensor types that are in RAM.",
+    "flash_attn": "The model or back end lacks it. On a GPU, equal K and V cache types may bring it back.",
+    "mla": "Drop it, or use the value that the engine chose.",
+    "spec": "Pass one slot and the kind of speculation, and lower draft_p_min.",
+}

@@ -1,0 +1,1 @@
+"""One server's life, and the client that talks to it."""

@@ -1,0 +1,96 @@
+"""Where a server listens, and the environment that it starts in."""
+
+import errno
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mtptune.core.errors import InputError
+from mtptune.flags.commands.command import Command
+
+LOOPBACK = "127.0.0.1"
+
+_PLACE = frozenset({"LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_API_PREFIX"})
+_PROTECTION = frozenset(
+    {
+        "LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_API_KEY_FILE",
+        "LLAMA_ARG_SSL_KEY_FILE", "LLAMA_ARG_SSL_CERT_FILE",
+    }
+)  # fmt: skip
+
+
+def environment(own: Mapping[str, str], *, keep_protection: bool = False) -> dict[str, str]:
+    """Ours without LLAMA_*, which ik lets win over the command line, plus the command's `own`.
+
+    A server for real use keeps its key and certificate, or it would come up unprotected.
+    """
+    kept = {"LLAMA_CACHE"} | (_PROTECTION if keep_protection else set())
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_") or k in kept}
+    return inherited | {k: v for k, v in own.items() if k in kept or k not in _PLACE | _PROTECTION}
+
+
+def free_port(host: str = LOOPBACK) -> int:
+    return _bind(host, 0)
+
+
+def claim_port(host: str, port: int) -> None:
+    """Refuse a port that is taken. Some builds would share it, and each would get half the requests."""
+    _bind(host, port)
+
+
+def _bind(host: str, port: int) -> int:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
+            if port and os.name == "posix":
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind((host, port))
+            return int(trial.getsockname()[1])
+    except (OSError, OverflowError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise InputError(
+                f"Port {port} on {host} is in use.", "Stop what is listening there, or choose another port."
+            ) from error
+        why = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {why}.",
+            "Give an address of this machine and a port from 1024 to 65535.",
+        ) from error
+
+
+def value_of(command: Command, flag: str) -> str | None:
+    """The last value given to `flag`."""
+    values = [value for name, value in zip(command.args, command.args[1:], strict=False) if name == flag]
+    return values[-1] if values else None
+
+
+def without(command: Command, *flags: str) -> Command:
+    """The command less `flags`, each of which takes one value."""
+    kept = []
+    words = iter(command.args)
+    for word in words:
+        if word in flags:
+            next(words, None)
+        else:
+            kept.append(word)
+    return replace(command, args=tuple(kept))
+
+
+def url_of(command: Command, env: Mapping[str, str], host: str, port: int) -> str:
+    secure = value_of(command, "--ssl-cert-file") or env.get("LLAMA_ARG_SSL_CERT_FILE")
+    reached = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    place = f"[{reached}]" if ":" in reached else reached
+    return f"{'https' if secure else 'http'}://{place}:{port}{value_of(command, '--api-prefix') or ''}"
+
+
+def key_of(command: Command, env: Mapping[str, str]) -> str | None:
+    """One of the keys that the server will accept."""
+    if keys := value_of(command, "--api-key") or env.get("LLAMA_API_KEY") or env.get("LLAMA_ARG_API_KEY"):
+        return keys.split(",")[0]
+    if name := value_of(command, "--api-key-file") or env.get("LLAMA_ARG_API_KEY_FILE"):
+        with suppress(OSError):  # the server reports an unreadable file itself
+            lines = Path(name).read_text(encoding="utf-8", errors="replace").splitlines()
+            return next((line for line in lines if line and not line.startswith("#")), None)
+    return None

@@ -1,0 +1,241 @@
+"""llama-server's HTTP interface, as both engines speak it."""
+
+import json
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import httpx2
+
+from mtptune.core.errors import InputError
+from mtptune.core.text import MIB
+from mtptune.launch.logs.failure import Failure, ServerError
+from mtptune.launch.server.completion import Completion, completion_from
+
+ANSWER_S = 60.0  # for requests that compute nothing
+MAX_REPLY_BYTES = 64 * MIB
+
+_CONTEXT_FULL = re.compile(r"exceeds? the available context|context[ _](size|length).{0,12}exceeded", re.I)
+_NO_TEMPLATE = re.compile(
+    r"no chat template|template.{0,40}(not supported|missing|not found)|not found", re.I
+)
+
+
+class Client:
+    """Safe to share between threads. Every method but `is_healthy` raises ServerError."""
+
+    def __init__(self, url: str, api_key: str | None = None, *, verify: bool = True) -> None:
+        self._key = (api_key or "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError("The API key holds a character that HTTP cannot carry.", "Copy it again.")
+        base = _base_url(url)
+        self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
+        self.drafted: int | None = None  # over all completions; None until one had room to draft
+        self._counting = threading.Lock()
+        self._http = httpx2.Client(
+            base_url=base,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+            trust_env=False,  # a proxy would see the prompts, and be timed with the server
+            verify=verify and base.scheme == "https",
+            # An idle connection ties up one of the server's few HTTP threads.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+
+    def is_healthy(self) -> bool:
+        """The timeout is short because ik accepts the connection while it loads, and says nothing."""
+        try:
+            return self._http.get("/health", timeout=1.0).status_code == 200
+        except httpx2.HTTPError:
+            return False
+
+    def props(self) -> dict[str, Any]:
+        return self._ask("/props")
+
+    def context_size(self) -> int | None:
+        """The tokens that one request may fill."""
+        settings = self.props().get("default_generation_settings")
+        size = settings.get("n_ctx") if isinstance(settings, dict) else None
+        return size if isinstance(size, int) and size > 0 else None
+
+    def prompt_tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        try:
+            text = self._ask("/apply-template", {"messages": list(messages)}).get("prompt")
+        except ServerError as error:
+            if error.failure.kind != "request_error" or not _NO_TEMPLATE.search(error.cause):
+                raise
+            text = None
+        if not text or not isinstance(text, str):
+            text = "".join(f"{message.get('content') or ''}\n\n" for message in messages)
+        # Templates may write the BOS token themselves, and then the tokenizer must not add a second.
+        tokens = self._tokenize(text, add_special=True)
+        if (
+            len(tokens) > 1
+            and tokens[0] == tokens[1]
+            and self._tokenize("", add_special=True)[:1] == tokens[:1]
+        ):
+            return tokens[1:]
+        return tokens
+
+    def complete(
+        self,
+        tokens: Sequence[int],
+        *,
+        max_tokens: int,
+        sampling: Mapping[str, Any],
+        draft_len: int | None = None,
+        draft_p_min: float | None = None,
+        stall_s: float = 120,
+    ) -> Completion:
+        """Time one request. ik is silent while it reads a prompt, so `stall_s` must allow for that."""
+        drafting = {"speculative.n_max": draft_len, "speculative.p_min": draft_p_min}
+        body = {
+            **sampling,
+            **{name: value for name, value in drafting.items() if value is not None},
+            "prompt": list(tokens),
+            "n_predict": max_tokens,
+            "stream": True,
+            "cache_prompt": False,
+            "return_progress": True,
+        }
+        pieces: list[str] = []
+        first = None
+        started = time.perf_counter()
+        with self._open("/completion", body, stall_s) as response:
+            for event in self._events(response, stall_s):
+                if "prompt_progress" in event and not event.get("stop") and not event.get("content"):
+                    continue
+                now_ms = 1000 * (time.perf_counter() - started)
+                first = now_ms if first is None else first
+                pieces.append(str(event.get("content") or ""))
+                if event.get("stop"):
+                    return self._count(completion_from(event, "".join(pieces), ttft_ms=first, wall_ms=now_ms))
+        raise self._lost("the stream ended before the answer did")
+
+    def _count(self, completion: Completion) -> Completion:
+        if completion.drafted or completion.tokens > 2:
+            with self._counting:
+                self.drafted = (self.drafted or 0) + completion.drafted
+        return completion
+
+    def _tokenize(self, text: str, *, add_special: bool) -> list[int]:
+        tokens = self._ask("/tokenize", {"content": text, "add_special": add_special}).get("tokens")
+        if not isinstance(tokens, list) or not all(isinstance(token, int) for token in tokens):
+            raise self._strange("/tokenize")
+        return tokens
+
+    def _ask(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        with self._open(path, body, ANSWER_S) as response:
+            return self._object(b"".join(self._chunks(response)), path)
+
+    @contextmanager
+    def _open(self, path: str, body: Mapping[str, Any] | None, silence_s: float) -> Iterator[httpx2.Response]:
+        try:
+            with self._http.stream(
+                "GET" if body is None else "POST",
+                path,
+                content=None if body is None else json.dumps(body),
+                headers={"Content-Type": "application/json"},
+                timeout=silence_s,
+            ) as response:
+                if response.status_code != 200:
+                    raise self._refusal(response.status_code, b"".join(self._chunks(response)))
+                yield response
+        # `from None`: the library's own exceptions carry the request, and the key with it.
+        except httpx2.TimeoutException:
+            raise _stalled(silence_s) from None
+        except httpx2.HTTPError as error:
+            raise self._lost(str(error) or type(error).__name__) from None
+
+    def _chunks(self, response: httpx2.Response) -> Iterator[bytes]:
+        total = 0
+        for chunk in response.iter_bytes():
+            total += len(chunk)
+            if total > MAX_REPLY_BYTES:
+                raise self._strange(response.url.path)
+            yield chunk
+
+    def _events(self, response: httpx2.Response, stall_s: float) -> Iterator[dict[str, Any]]:
+        """Lines are cut as bytes, since the text may hold characters that Unicode counts as line breaks."""
+        rest = b""
+        heard = time.monotonic()
+        for chunk in self._chunks(response):
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in lines:
+                field, _, value = line.partition(b":")
+                if field not in (b"data", b"error") or value.strip() == b"[DONE]":
+                    continue
+                event = self._object(value, "/completion")
+                if field == b"error" or "error" in event:
+                    raise self._refusal(None, value)
+                yield event
+                heard = time.monotonic()
+            if time.monotonic() - heard > stall_s:  # keep-alive comments are not progress
+                raise _stalled(stall_s)
+
+    def _object(self, data: bytes, path: str) -> dict[str, Any]:
+        if isinstance(value := _parsed(data), dict):
+            return value
+        raise self._strange(path)
+
+    def _refusal(self, status: int | None, body: bytes) -> ServerError:
+        if status in (401, 403):
+            problem = "did not accept the API key" if self._key else "asks for an API key"
+            return _request_error(f"The server at {self.url} {problem}.", "Give the key it was started with.")
+        detail = _parsed(body)
+        for key in ("error", "message"):
+            detail = detail.get(key, detail) if isinstance(detail, dict) else detail
+        said = self._safe(body.decode(errors="replace") if detail is None else str(detail))
+        if _CONTEXT_FULL.search(said):
+            cause = f"The request does not fit the server's context: {said}."
+            return ServerError(Failure("context_full", cause, "Raise ctx, or use a shorter prompt."))
+        return _request_error(
+            f"The server refused the request{f' (HTTP {status})' if status else ''}: {said or 'no reason'}.",
+            "Wait until it has loaded." if status == 503 else "Check the address, and see the server's log.",
+        )
+
+    def _lost(self, why: str) -> ServerError:
+        cause = f"No answer from the server at {self.url}: {self._safe(why)}."
+        return ServerError(Failure("crash", cause, "Check that it is running, and see its log."))
+
+    def _strange(self, path: str) -> ServerError:
+        cause = f"The reply from {self.url} to {path} is not a llama-server's."
+        return _request_error(cause, "Check the address.")
+
+    def _safe(self, text: str) -> str:
+        """A server or proxy may quote the request back."""
+        hidden = text.replace(self._key, "[key]") if self._key else text
+        return " ".join(hidden.split())[:300].rstrip(".")
+
+
+def _base_url(url: str) -> httpx2.URL:
+    """People paste the address without its scheme, or with the /v1 that chat programs want."""
+    text = url.strip()
+    try:
+        base = httpx2.URL(text if "://" in text else f"http://{text}")
+        if base.scheme in ("http", "https") and base.host and (base.port or 0) < 65536:
+            path = re.sub(r"(/v1(/.*)?|/completions?|/)$", "", base.path)
+            return base.copy_with(path=path, query=None, fragment=None)
+    except (httpx2.InvalidURL, ValueError):
+        pass
+    raise InputError("The server's address is not an HTTP URL.", "Write it as http://127.0.0.1:8080.")
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return json.loads(data.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _request_error(cause: str, fix: str) -> ServerError:
+    return ServerError(Failure("request_error", cause, fix))
+
+
+def _stalled(seconds: float) -> ServerError:
+    cause = f"The server sent nothing for {seconds:g} s during a request."
+    return ServerError(
+        Failure("request_hang", cause, "See its log, and check that the machine is not swapping.")
+    )

@@ -1,0 +1,182 @@
+"""A server for real use: it stays up, takes our signals, and its exit code becomes ours."""
+
+import os
+import re
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mtptune.core.errors import InputError
+from mtptune.core.files import home
+from mtptune.core.findings import Finding
+from mtptune.core.loopback import is_loopback
+from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.commands.argv import without_address
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.reading import read_settings
+from mtptune.flags.tables.catalogue import looks_like_flag
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.logs.diagnose import diagnose
+from mtptune.launch.logs.effects import Effect, effect_findings
+from mtptune.launch.logs.failure import ServerError
+from mtptune.launch.server import address
+from mtptune.launch.server.server import Server
+
+DEFAULT_PORT = 8080
+
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_TRIAL = [{"role": "user", "content": "Count from one to twenty in words."}]
+_TRIAL_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class Ready:
+    url: str
+    pid: int
+    load_s: float
+    log: Path
+    command: Command  # without address or key
+    effects: list[Effect]
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Ended:
+    code: int  # as a shell reports it: 128 plus the number of a fatal signal
+    findings: list[Finding]
+
+
+def check_host(host: str) -> None:
+    if not re.fullmatch(r"[\w:][\w.:%-]*", host, re.ASCII) or host.count(":") == 1:
+        raise InputError(
+            f"{host!r} is not a host.", "Give --host a name or address alone, such as 127.0.0.1 or 0.0.0.0."
+        )
+
+
+def check_address(host: str, port: int) -> None:
+    """Fail before any slow work, if the server could not listen there."""
+    check_host(host)
+    try:
+        address.claim_port(host, port)
+    except InputError as error:
+        raise InputError(error.cause, error.fix.replace("another port", "another with --port")) from error
+
+
+def has_key(command: Command) -> bool:
+    return bool(address.key_of(command, address.environment(command.env, keep_protection=True)))
+
+
+def exposure(host: str | None, *, has_key: bool) -> list[Finding]:
+    if host is None or is_loopback(host) or has_key:
+        return []
+    message = f"On {host}, anyone who can reach this machine can use the server."
+    return [Finding("open-server", "warning", message, "Give the engine --api-key-file FILE.")]
+
+
+def with_engine_args(command: Command, args: Sequence[str]) -> Command:
+    """They come last, where the engines let a flag override an earlier use."""
+    if args and not looks_like_flag(args[0]):
+        raise InputError(
+            f"Unexpected argument '{args[0]}'.",
+            "Give one run folder or model. A drafter goes with --draft, and the engine's own flags after --.",
+        )
+    if placed := [word for word in args if word in ("--host", "--port")]:
+        raise InputError(f"mtptune has to know the server's {placed[0][2:]}.", f"Put {placed[0]} before --.")
+    return replace(command, args=(*command.args, *args))
+
+
+def serve(
+    command: Command, caps: Capabilities, host: str, port: int, on_ready: Callable[[Ready], None]
+) -> Ended:
+    """Run until the server ends. Port 0 takes a free one. Raises ServerError if it never becomes ready."""
+    settings = read_settings(command, caps).settings
+    port = port or address.free_port(host)
+    place = str(port) if host == address.LOOPBACK else f"{host.replace(':', '_')}-{port}"
+    server = Server(command, caps, home() / "logs" / f"launch-{place}.log", host=host, port=port)
+    relay = _Relay()
+    try:
+        with _handling_signals(relay), server:
+            ready = _examine(server, settings)
+            relay.server = server
+            on_ready(ready)
+            code = server.wait()
+    except _Stopped as stopped:
+        return Ended(128 + stopped.number, [])
+    except ServerError as error:
+        fix = (
+            f"{error.fix} The log is {server.log_path}"
+            if str(server.log_path) not in error.fix
+            else error.fix
+        )
+        raise ServerError(replace(error.failure, fix=fix)) from error
+    failure = None if code == 0 or relay.used else diagnose(server.log_text(), code)
+    message = f"The server ended. {failure.cause} The log is {server.log_path}" if failure else ""
+    findings = [Finding("server-ended", "error", message, failure.fix)] if failure else []
+    return Ended(128 - code if code < 0 else code, findings)
+
+
+def _examine(server: Server, settings: Settings) -> Ready:
+    findings = _try_drafting(server) if settings.stages else []
+    effects = server.effects(settings)
+    shown = {effect.setting for effect in effects} | {"extra"}
+    unseen = [
+        Effect(name, asked, None, "the log does not say")
+        for name, asked in settings.given().items()
+        if name not in shown
+    ]
+    return Ready(
+        server.url,
+        server.pid,
+        server.load_s,
+        server.log_path,
+        without_address(server.command),
+        [*effects, *unseen],
+        [*findings, *effect_findings(effects)],
+    )
+
+
+def _try_drafting(server: Server) -> list[Finding]:
+    """Only a request shows whether anything is drafted."""
+    try:
+        tokens = server.client.prompt_tokens(_TRIAL)
+        server.client.complete(tokens, max_tokens=_TRIAL_TOKENS, sampling={"temperature": 0})
+    except ServerError as error:
+        failure = server.explain(error)
+        if failure.kind in ("crash", "out_of_memory"):
+            raise ServerError(failure) from error
+        return [Finding("trial-failed", "warning", f"A trial request failed. {failure.cause}", failure.fix)]
+    return []
+
+
+class _Stopped(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class _Relay:
+    """Until the server is ready, a signal ends the launch. From then on it is the server's."""
+
+    server: Server | None = None
+    used = False
+
+    def __call__(self, number: int, _: Any) -> None:
+        if self.server is None:
+            raise _Stopped(number)
+        self.used = True
+        self.server.send_signal(number)
+
+
+@contextmanager
+def _handling_signals(relay: _Relay) -> Iterator[None]:
+    numbers = [getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)]
+    if os.name == "posix" and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        numbers.remove(signal.SIGHUP)  # started under nohup
+    before = {number: signal.signal(number, relay) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

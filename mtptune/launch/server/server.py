@@ -1,0 +1,276 @@
+"""One llama-server's life: start it, wait until it answers, explain its failures, end it."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from mtptune.core.errors import InputError
+from mtptune.core.files import home, write_failure
+from mtptune.core.text import MIB
+from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.commands.argv import without_address
+from mtptune.flags.commands.command import Command
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.logs.diagnose import cannot_start, diagnose
+from mtptune.launch.logs.effects import Effect, effects
+from mtptune.launch.logs.facts import read_log, stage_totals
+from mtptune.launch.logs.failure import Failure, ServerError
+from mtptune.launch.process.child import Child
+from mtptune.launch.server import address
+from mtptune.launch.server.client import Client
+
+PORT_TRIES = 4
+LOG_PART_BYTES = 4 * MIB  # of a longer log, only the start and the end are read
+STATISTICS_WAIT_S = 0.5
+
+
+class Server:
+    """A context manager that gives a server ready for requests, or raises ServerError.
+
+    It listens on a free loopback port with no key. With `host` or `port` it is for real use instead, and
+    keeps the command's own key and TLS flags. A load hangs once it has made no progress for `load_timeout_s`.
+    """
+
+    client: Client
+    url: str
+    port: int
+    pid: int  # of the server itself, not of a wrapper script
+    load_s: float
+    _child: Child
+    _started = False
+
+    def __init__(
+        self,
+        command: Command,
+        caps: Capabilities,
+        log_path: Path,
+        *,
+        load_timeout_s: float = 600,
+        host: str | None = None,
+        port: int | None = None,
+    ) -> None:
+        self.command = command
+        self.log_path = log_path
+        self._caps = caps
+        self._load_timeout_s = load_timeout_s
+        self._for_use = host is not None or port is not None
+        self._host = host or address.LOOPBACK
+        self._fixed_port = port
+        self._statistics_from = 0
+        self._stage_ms: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        # Someone else can take the port between our choosing it and the server binding it.
+        for _ in range(0 if self._fixed_port else PORT_TRIES - 1):
+            try:
+                return self._start()
+            except ServerError as error:
+                if error.failure.code != "port_in_use":
+                    raise
+        return self._start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """End the server, which also ends any request in flight. Safe from any thread, and more than once."""
+        if self._started:
+            self._child.stop()
+
+    def wait(self) -> int:
+        """Block until the server ends. The exit code is negative for a signal."""
+        code = self._child.wait()
+        assert code is not None
+        return code
+
+    def send_signal(self, number: int) -> None:
+        """Signal the server itself, once: the engines take a second SIGINT or SIGTERM as "quit at once"."""
+        with suppress(psutil.Error):
+            self._engine.send_signal(number)
+
+    def log_text(self) -> str:
+        start = self._read_log(0)
+        if len(start) == LOG_PART_BYTES:
+            start += self._read_log(max(LOG_PART_BYTES, self._log_size() - LOG_PART_BYTES))
+        return start.decode(errors="replace")
+
+    def facts(self) -> dict[str, Any]:
+        return read_log(self.log_text())
+
+    def effects(self, settings: Settings) -> list[Effect]:
+        return effects(settings, self.facts(), locked_mib=self.locked_mib(), drafted=self.client.drafted)
+
+    def locked_mib(self) -> float | None:
+        """A successful mlock prints nothing, so ask the kernel."""
+        with suppress(OSError):
+            for line in Path(f"/proc/{self.pid}/status").read_bytes().splitlines():
+                if line.startswith(b"VmLck:"):
+                    return int(line.split()[1]) / 1024
+        return None
+
+    def draft_ms(self) -> float | None:
+        """The drafters' time since the last call. The log holds running totals, and may lag the reply."""
+        deadline = time.monotonic() + (STATISTICS_WAIT_S if self.client.drafted else 0)
+        seen = b""
+        while True:
+            new = self._read_log(self._statistics_from)
+            new = new[: new.rfind(b"\n") + 1]
+            stages = stage_totals(new.decode(errors="replace"))
+            # Each stage of a chain has its own line, so wait until no more arrive.
+            if (stages and new == seen) or (not stages and time.monotonic() >= deadline):
+                break
+            if time.monotonic() > deadline + STATISTICS_WAIT_S:
+                break
+            seen = new
+            time.sleep(0.01)
+        self._statistics_from += len(new)
+        timed = {name: stage.draft_ms for name, stage in stages.items() if stage.draft_ms is not None}
+        spent = sum(total - self._stage_ms.get(name, 0) for name, total in timed.items())
+        self._stage_ms |= timed
+        return spent if timed else None
+
+    def explain(self, error: ServerError) -> Failure:
+        """A request's error, refined by whether the process died and by what it logged."""
+        lost = error.failure.kind == "crash"
+        # The connection closes before the process is gone, and an abort first tries for a backtrace.
+        code = self._child.wait(5 if lost else 0.05)
+        logged = diagnose(self.log_text(), code)
+        if code is not None:
+            return logged or replace(error.failure, kind="crash", cause="The server exited during a request.")
+        if logged and error.failure.kind != "context_full" and logged.kind in ("out_of_memory", "crash"):
+            return logged
+        return replace(error.failure, kind="request_error") if lost else error.failure
+
+    def _start(self) -> Self:
+        if self._fixed_port:
+            address.claim_port(self._host, self._fixed_port)
+        self.port = self._fixed_port or address.free_port(self._host)
+        command = self._placed_command()
+        env = address.environment(command.env, keep_protection=self._for_use)
+        self.url = address.url_of(command, env, self._host, self.port)
+        # The certificate is for the name that users type, not for the address we reach our own child by.
+        self.client = Client(self.url, address.key_of(command, env), verify=False)
+        try:
+            self.log_path.parent.mkdir(parents=True, exist_ok=True)
+            log = self.log_path.open("wb")  # not a pipe, which would block the server when we fall behind
+        except OSError as error:
+            raise write_failure(self.log_path, error) from error
+        with log:
+            try:
+                self._child = Child(command.argv, env, log)
+            except (OSError, ValueError) as error:
+                raise ServerError(cannot_start(command.argv[0], error)) from error
+        self._started = True
+        try:
+            if not self._for_use:
+                self._child.forbid_core_dump()
+            self._await_ready()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def _placed_command(self) -> Command:
+        command = address.without(self.command, "--host", "--port")
+        if not self._for_use:
+            command = without_address(command)
+        ours: tuple[str, ...] = ("--host", self._host, "--port", str(self.port))
+        # Builds from before --spec-draft-n-max print the load's facts anyway, and every token at level 4.
+        if self._caps.has("-lv") and self._caps.has("--spec-draft-n-max"):
+            ours = ("-lv", "4", *ours)
+        # ik would otherwise overwrite llama.log in the user's working folder with a trace of its own.
+        if self._caps.family == "ik" and self._caps.has("--log-file") and "--log-file" not in command.args:
+            with suppress(OSError):
+                (home() / "logs").mkdir(parents=True, exist_ok=True)
+                ours = ("--log-file", str(home() / "logs" / "ik-trace"), *ours)
+        return replace(command, args=(*command.args, *ours))
+
+    def _await_ready(self) -> None:
+        started = moved = time.monotonic()
+        furthest = 0
+        while not (self.client.is_healthy() and self._answer_is_ours()):
+            now = time.monotonic()
+            code = self._child.wait(min(0.5, 0.02 + (now - started) / 50))
+            if code is not None:
+                raise ServerError(self._failed_load(code))
+            if (loaded := self._bytes_loaded()) > furthest + MIB:
+                furthest, moved = loaded, now
+            elif now - moved > self._load_timeout_s:
+                raise ServerError(self._hang())
+        self.load_s = time.monotonic() - started
+
+    def _answer_is_ours(self) -> bool:
+        """Whoever won the race for the port may be the one that said it is healthy."""
+        processes = self._child.processes()
+        listeners = [process for process in processes if _listens(process, self.port)]
+        # A container's port belongs to none of our children; then the log has to vouch for it.
+        if not listeners and not (processes and self.facts()["loaded"]):
+            return False
+        self._engine = (listeners or processes)[-1]
+        self.pid = self._engine.pid
+        return True
+
+    def _bytes_loaded(self) -> int:
+        """Grows while the model is read or paged in. CPU time would also grow in an endless loop."""
+        total = 0
+        for process in self._child.processes():
+            with suppress(psutil.Error, AttributeError):  # macOS has no I/O counters
+                total += process.memory_info().rss
+                counters = process.io_counters()
+                total += counters.read_bytes + getattr(counters, "read_chars", 0)
+        return total
+
+    def _failed_load(self, code: int) -> Failure:
+        failure = diagnose(self.log_text(), code) or _ENDED_EARLY
+        # Mainline logs from a thread, and may exit before the line about the port is written.
+        if failure.code == "exit":
+            try:
+                address.claim_port(self._host, self.port)
+            except InputError as error:
+                return Failure("load_error", error.cause, error.fix, "port_in_use")
+        return failure
+
+    def _hang(self) -> Failure:
+        text = self.log_text()
+        if (logged := diagnose(text)) and logged.kind in ("out_of_memory", "crash"):
+            return logged
+        last = text.strip().rpartition("\n")[2][:200]
+        return Failure(
+            "load_hang",
+            f"The server was not ready, and had read nothing for {self._load_timeout_s:g} s."
+            + (f" Its last line: {last}" if last else ""),
+            f"See {self.log_path}, and try again with fewer flags.",
+        )
+
+    def _log_size(self) -> int:
+        try:
+            return self.log_path.stat().st_size
+        except OSError:
+            return 0
+
+    def _read_log(self, offset: int) -> bytes:
+        try:
+            with self.log_path.open("rb") as file:
+                file.seek(offset)
+                return file.read(max(0, min(LOG_PART_BYTES, self._log_size() - offset)))
+        except OSError:
+            return b""
+
+
+_ENDED_EARLY = Failure(
+    "load_error",
+    "The program ended without an error and without serving.",
+    "Check that it is llama-server, that no flag such as --help ends it, and that a wrapper waits for it.",
+)
+
+
+def _listens(process: psutil.Process, port: int) -> bool:
+    try:
+        sockets = process.net_connections("tcp")
+    except psutil.Error:
+        return False
+    return any(each.status == psutil.CONN_LISTEN and each.laddr and each.laddr[1] == port for each in sockets)

@@ -1,0 +1,109 @@
+"""A run folder may come from someone else. These checks keep its command to starting a llama-server."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mtptune.core.errors import InputError
+from mtptune.flags.commands.argv import Words
+from mtptune.flags.commands.wrappers import PINNING, only_pins, program_name, wrapper_length
+from mtptune.flags.tables.catalogue import canonical
+from mtptune.launch.builds.registry import list_engines
+
+_TUNING = re.compile(
+    r"(GGML|LLAMA|IK|CUDA|HIP|ROCR|HSA|GPU|AMD|RADV|ONEAPI|SYCL|ZES|OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|MALLOC)_\w+",
+    re.ASCII,
+)
+_NAMES_CODE = re.compile("PATH|LIB|INJECT|TOOL|FILE|DIR$|KEY|TOKEN$")
+_SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin")
+
+_REACH = {
+    "lets the server run other code": (
+        "--tools", "--tools-runtime", "--agent", "--allow-unauthenticated-tools", "--mcp-servers-config",
+        "--mcp-servers-json", "--video-ffmpeg-dir", "--sqlite-zstd-ext-file", "--models-preset",
+    ),
+    "writes files": (
+        "--log-file", "--logdir", "--log-prompts-dir", "--slot-save-path", "--sql-save-file",
+        "--lookup-cache-dynamic", "--prompt-cache",
+    ),
+    "serves local files": ("--path", "--media-path", "--models-dir"),
+    "lets the server reach other machines": (
+        "--rpc", "--webui-mcp-proxy", "--ui-mcp-proxy-allow-private-urls", "--media-allow-private-urls",
+        "--model-url", "--mmproj-url", "--hf-repo", "--hf-repo-draft", "--docker-repo",
+    ),
+}  # fmt: skip
+
+
+def reach(group: Words) -> str | None:
+    """What a flag does beyond serving a local model, if anything."""
+    # ik reads a whole second command line out of --draft-params.
+    words = (
+        re.split(r"""[\s"']+""", " ".join(group)) if canonical(group[0]) == "--draft-params" else group[:1]
+    )
+    names = {canonical(word.partition("=")[0]) for word in words}
+    return next((what for what, flags in _REACH.items() if names.intersection(flags)), None)
+
+
+def split_prefix(argv: Sequence[str]) -> tuple[Words, Words]:
+    """The numactl and taskset words, and the rest. Raises InputError for any other wrapper."""
+    prefix: Words = ()
+    rest = tuple(argv)
+    while length := wrapper_length(rest):
+        wrapper, rest = rest[:length], rest[length:]
+        name = program_name(wrapper[0])
+        real = (name, shutil.which(name), *(f"{folder}/{name}" for folder in _SYSTEM_FOLDERS))
+        if name not in PINNING or wrapper[0] not in real or not only_pins(wrapper) or not rest:
+            raise InputError(
+                f"The run's command starts with `{shlex.join(wrapper)}`. From a run folder, only the "
+                "system's numactl or taskset may stand before llama-server, and only to place it.",
+                "If you trust the command, copy it from result.json and run it yourself.",
+            )
+        prefix += wrapper
+    return prefix, rest
+
+
+def check_program(program: str, folder: Path) -> None:
+    """Judged without running it: even asking for its help would run a stranger's program."""
+    path, real = Path(program), Path(os.path.realpath(program))
+    named = re.fullmatch(r"([\w.]+[-_])*llama-server([-_.][\w.]+)*", path.name.lower())
+    # /proc/self/cwd is a way to write a relative path that looks absolute.
+    roundabout = Path(os.path.normpath(program)).parts[1:2] in (("proc",), ("dev",))
+    placed = (path.is_absolute() and not roundabout) or path.name == program
+    inside = real.is_relative_to(folder.resolve()) or path.is_relative_to(folder.absolute())
+    brought = path.is_absolute() and inside
+    if named and placed and not brought:
+        return
+    if path.is_absolute() and any(engine.path == path for engine in list_engines()):
+        return
+    raise InputError(
+        f"The run's program, {program}, is not recognised as a llama-server of this machine.",
+        f"If it is one and you trust it, register it: `mtptune engines add NAME {shlex.quote(program)}`.",
+    )
+
+
+def is_tuning(name: str, value: str) -> bool:
+    """Whether a variable can only tune an engine or its libraries, and names no file or program."""
+    as_flag = "--" + name.removeprefix("LLAMA_").removeprefix("ARG_").lower().replace("_", "-")
+    plain_value = re.fullmatch(r"[\w ,.:{}()+=-]*", value, re.ASCII)
+    return bool(
+        _TUNING.fullmatch(name) and plain_value and not _NAMES_CODE.search(name) and not reach((as_flag,))
+    )
+
+
+def check_environment(env: Mapping[str, str]) -> None:
+    """Any other variable passes only if the user has set it to the same value."""
+    for name, value in env.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise InputError(
+                f"The run's command sets {name!r}, which is not the name of a variable.",
+                "Restore the folder from a copy, or start a new run.",
+            )
+        if not is_tuning(name, value) and os.environ.get(name) != value:
+            raise InputError(
+                f"The run's command sets {name}. Only variables that tune the engine are taken from a run "
+                "folder, since others can load code.",
+                f"If you trust it, put {name}={shlex.quote(value)} before this command.",
+            )

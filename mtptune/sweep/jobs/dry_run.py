@@ -1,0 +1,38 @@
+"""--dry-run: a job's plan, and a rough idea of its length before anything has been measured."""
+
+from dataclasses import asdict
+from typing import Any
+
+from mtptune.sweep.jobs.job import Job
+
+# Rules of thumb for a CPU. The progress line switches to measured times after the first launch.
+PREFILL_OVER_DECODE = 6
+CHARS_PER_TOKEN = 3.5
+LOAD_BYTES_PER_S = 1e9
+START_S = 2
+
+
+def forecast(job: Job) -> dict[str, Any]:
+    steps = job.strategy(job.header.profile).plan()
+    launches = sum(step.launches for step in steps)
+    launch_s = _launch_s(job)
+    budget_s = job.request.limits.budget_s
+    return {
+        "steps": [asdict(step) for step in steps],
+        "workloads": list(job.workloads.names),
+        "launches": launches,
+        "expected_seconds": None if launch_s is None else round(min(budget_s, launches * launch_s)),
+        "budget_seconds": budget_s,
+        "fits_budget": None if launch_s is None else launches * launch_s <= budget_s,
+        "findings": [finding.to_json() for finding in job.findings],
+    }
+
+
+def _launch_s(job: Job) -> float | None:
+    if not job.estimated_tps:
+        return None
+    prompts = job.workloads.prompts(0, fresh=False)
+    chars = sum(len(message["content"]) for prompt in prompts for message in prompt.messages)
+    tokens = len(prompts) * job.request.tokens + chars / CHARS_PER_TOKEN / PREFILL_OVER_DECODE
+    load_s: float = START_S + job.header.models[0]["size_bytes"] / LOAD_BYTES_PER_S
+    return job.request.limits.pause_s + load_s + tokens / job.estimated_tps

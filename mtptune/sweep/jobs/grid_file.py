@@ -1,0 +1,51 @@
+"""A grid file: YAML that maps each setting to the values to cross."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from mtptune.core.errors import InputError
+from mtptune.core.yamlfile import YamlFile, read_yaml
+from mtptune.flags.tables.settings import Settings
+
+FORMAT = "mtptune-grid/1"
+MOST_POINTS = 10_000
+_SHAPE = "Write one setting on each line, such as: threads: [4, 8]"
+
+
+def read_grid(path: Path) -> dict[str, list[Any]]:
+    file = read_yaml(path, "grid file")
+    if not isinstance(file.data, dict):
+        raise file.error([], "this is not a list of settings.", _SHAPE)
+    if file.data.get("format", FORMAT) != FORMAT:
+        raise file.error(["format"], f"the format is not {FORMAT}.", "Check that it is a grid file.")
+    grid: dict[str, list[Any]] = {}
+    for key, listed in file.data.items():
+        name = str(key).strip().lower().replace("-", "_")
+        if name in grid:
+            raise file.error([key], f"'{name}' is given twice.", "Keep one of them.")
+        if name != "format":
+            grid[name] = _values(file, key, name, listed)
+    if not grid:
+        raise file.error([], "there are no settings.", _SHAPE)
+    if (points := math.prod(map(len, grid.values()))) > MOST_POINTS:
+        raise InputError(
+            f"{path} crosses to {points:,} configurations; the limit is {MOST_POINTS:,}.",
+            "List fewer values, or leave out --grid to search.",
+        )
+    return grid
+
+
+def _values(file: YamlFile, key: str, name: str, listed: Any) -> list[Any]:
+    if isinstance(listed, str) and name != "extra":
+        listed = listed.split(",")  # threads: 4, 8
+    items = listed if isinstance(listed, list) else [listed]
+    if listed is None or not items:
+        raise file.error([key], f"'{key}' has no values.", _SHAPE)
+    values = []
+    for index, item in enumerate(items):
+        try:
+            values.append(Settings.from_values({name: item}).given().get(name))
+        except InputError as error:
+            raise file.error([key, index], error.cause, error.fix) from error
+    return [value for index, value in enumerate(values) if value not in values[:index]]

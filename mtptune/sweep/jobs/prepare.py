@@ -1,0 +1,166 @@
+"""From what the user gave to a job. Bad input is refused here, before a folder or a server exists."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+from mtptune.check.user_command import Typed
+from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
+from mtptune.flags.commands.argv import split_flags
+from mtptune.flags.predict.speed import estimate_speed
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import Engine, engine_findings
+from mtptune.launch.logs.failure import ServerError
+from mtptune.launch.server.client import Client
+from mtptune.model.info import ModelInfo
+from mtptune.sweep.jobs.host_setup import Machine, this_machine
+from mtptune.sweep.jobs.job import Job, MakeStrategy
+from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.measure.config import Config, as_typed
+from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.result import Kind
+from mtptune.sweep.samples.sample import BASELINE
+from mtptune.sweep.strategies.ablate import Ablation
+from mtptune.sweep.strategies.bench import Compare
+from mtptune.sweep.workloads.prompt_sets import Workloads
+from mtptune.sweep.workloads.sampling import sampling_value
+
+LABEL_CHARS = 60
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a run measures."""
+
+    engines: Sequence[Engine]
+    models: Sequence[ModelInfo]
+    drafts: Sequence[ModelInfo | None]
+    settings: Settings
+    typed: Sequence[Typed] = ()
+
+
+def make_job(
+    kind: Kind,
+    request: Request,
+    asked: dict[str, Any],
+    subject: Subject,
+    machine: Machine,
+    workloads: Workloads,
+    strategy: MakeStrategy,
+    findings: Sequence[Finding] = (),
+) -> Job:
+    profile = machine.profile
+    engines = {engine.path: engine for engine in subject.engines}.values()
+    files = [("model", model) for model in subject.models] + [("draft", d) for d in subject.drafts if d]
+    models = {
+        (role, m.path): {"role": role, "path": str(m.path), "name": m.name} | m.identity()
+        for role, m in files
+    }
+    speed = None
+    if subject.engines:
+        speed = estimate_speed(subject.models[0], subject.settings, profile, subject.engines[0].caps)
+    header = Header(
+        kind=kind,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        request=request.to_json() | asked,
+        profile=profile,
+        engines=[engine.identity() for engine in engines],
+        models=list(models.values()),
+        environment=dict(machine.environment),
+        ceiling_tps=speed.ceiling_tps if speed else None,
+    )
+    known = [
+        *findings,
+        *(finding for typed in subject.typed for finding in typed.findings),
+        *(finding for engine in engines for finding in engine_findings(engine, profile)),
+    ]
+    sampling = _command_sampling(subject.typed) | dict(request.sampling)
+    return Job(
+        header, request, workloads, strategy, known, sampling, None, speed.decode_tps if speed else None
+    )
+
+
+def _command_sampling(typed: Sequence[Typed]) -> dict[str, Any]:
+    """Requests are greedy unless the first command says otherwise. Its other sampling flags apply anyway."""
+    temperature = typed[0].temperature if typed else None
+    return {"temperature": sampling_value("temperature", temperature)} if temperature else {}
+
+
+def _subject(commands: Sequence[Typed]) -> Subject:
+    settings = commands[0].settings
+    engines, models = [t.engine for t in commands], [t.model for t in commands]
+    return Subject(engines, models, [t.draft for t in commands], settings, commands)
+
+
+def prepare_bench(commands: Sequence[Typed], request: Request, rounds: int) -> Job:
+    configs = [as_typed(commands[0], BASELINE, "command 1")]
+    for number, typed in enumerate(commands[1:], 2):
+        configs.append(as_typed(typed, f"command-{number}", _label(number, typed, commands[0])))
+    asked = {"commands": [str(typed.command) for typed in commands], "rounds": rounds}
+    workloads = request.workloads(split=False)
+    subject = _subject(commands)
+    return make_job(
+        "bench", request, asked, subject, this_machine(request), workloads, lambda _: Compare(configs, rounds)
+    )
+
+
+def _label(number: int, typed: Typed, first: Typed) -> str:
+    """By what sets it apart from the first command."""
+    mine, theirs = (split_flags(one.command.args, one.engine.caps) for one in (typed, first))
+    added = [
+        " ".join(Path(w).name if os.sep in w else w for w in group) for group in mine if group not in theirs
+    ]
+    lacking = [f"no {group[0]}" for group in theirs if all(group[0] != own[0] for own in mine)]
+    build = [typed.engine.name] if typed.engine.path != first.engine.path else []
+    words = shorten(", ".join(build + added + lacking), LABEL_CHARS, placeholder=" ...")
+    return f"command {number}: {words}" if words else f"command {number}"
+
+
+def prepare_url_bench(url: str, api_key: str | None, request: Request, rounds: int) -> Job:
+    client = Client(url, api_key)
+    try:
+        served = str(client.props().get("model_path") or "")
+    except ServerError as error:
+        raise InputError(error.cause, error.fix) from error
+    config = Config(BASELINE, client.url, None, None, Settings())
+    asked = {"url": client.url, "served_model": served, "rounds": rounds}
+    subject = Subject((), (), (), Settings())
+    workloads = request.workloads(split=False)
+    job = make_job(
+        "bench",
+        request,
+        asked,
+        subject,
+        this_machine(request, launches=False),
+        workloads,
+        lambda _: Compare([config], rounds),
+    )
+    return replace(job, remote=client)
+
+
+def prepare_ablation(typed: Typed, request: Request) -> Job:
+    workloads = request.workloads(split=True)
+    return make_job(
+        "ablate",
+        request,
+        {"commands": [str(typed.command)]},
+        _subject([typed]),
+        this_machine(request),
+        workloads,
+        lambda profile: Ablation(typed, profile),
+        reused_prompts(workloads),
+    )
+
+
+def reused_prompts(workloads: Workloads) -> list[Finding]:
+    if workloads.holds_out:
+        return []
+    message = (
+        "There are too few prompts to keep some for confirmation, so the gain holds for these prompts only."
+    )
+    return [Finding("few-prompts", "note", message, "Give at least six, and twenty or more if you can.")]

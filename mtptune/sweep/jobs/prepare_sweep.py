@@ -1,0 +1,123 @@
+"""From the options of `mtptune sweep` to a job."""
+
+from mtptune.check.user_command import Typed
+from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
+from mtptune.flags.commands.argv import joined, split_flags, without_address
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.reading import read_settings
+from mtptune.flags.commands.roles import is_about_speed
+from mtptune.flags.setup import uses_rpc
+from mtptune.flags.tables.catalogue import role_of
+from mtptune.flags.tables.settings import CHANGES_OUTPUT, Settings
+from mtptune.probe.profile import Profile
+from mtptune.probe.profile_files import load_profile
+from mtptune.sweep.jobs.host_setup import Site, read_site
+from mtptune.sweep.jobs.job import Job
+from mtptune.sweep.jobs.prepare import Subject, make_job, reused_prompts
+from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.jobs.sweep_options import SweepOptions
+from mtptune.sweep.measure.config import as_typed
+from mtptune.sweep.measure.plan import Strategy
+from mtptune.sweep.measure.session import Limits
+from mtptune.sweep.samples.sample import BASELINE
+from mtptune.sweep.steps.seeds import seeds
+from mtptune.sweep.steps.space import Space
+from mtptune.sweep.strategies import drafter_placement
+from mtptune.sweep.strategies.grid import Grid
+from mtptune.sweep.strategies.search.strategy import Search
+from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
+
+
+def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = None) -> Job:
+    """For this machine, or for the one that `site` describes."""
+    usual = drafter_placement.WORKLOADS if options.compare_drafter else WORKLOADS
+    workloads = request.workloads(split=not options.compare_drafter, usual=usual)
+    shared = load_profile(options.shared) if options.shared else None
+    site = site or read_site(options, request)
+    typed, here = site.typed, site.machine.profile
+    starts, findings = seeds(shared, here, site.model) if shared else ([], [])
+    fixed = _inherited(typed).replace(**options.fixed.given()) if typed else options.fixed
+    fixed = fixed.replace(extra=without_address(Command("", fixed.extra)).args)
+
+    def strategy(space: Space) -> Strategy:
+        if options.compare_drafter:
+            return drafter_placement.DrafterPlacement(space)
+        if options.grid_values:
+            return Grid(space, options.grid_values, options.crowds)
+        return Search(space, request.objective, starts, options.crowds)
+
+    def planned_for(profile: Profile) -> Strategy:
+        return planned if profile == here else strategy(_space(site, _capped(profile, request.limits), fixed))
+
+    first = _space(site, _capped(here, request.limits), fixed)
+    request.check_room(first.context_tokens)
+    _check_runnable(first)
+    planned = strategy(first)
+    planned.plan()  # refuses what it cannot do
+    asked = {
+        "set": fixed.given(),
+        "baseline": str(typed.command) if typed else None,
+        "grid": options.grid_values,
+        "shared": [settings.given() for settings in starts],
+        "concurrency": list(options.crowds),
+    }
+    plain = first.plain(site.engines[0])
+    subject = Subject(site.builds, [site.model], [site.draft], plain, [typed] if typed else [])
+    findings += [] if options.compare_drafter else reused_prompts(workloads)
+    findings += _smaller_context(first, typed)
+    return make_job(options.kind, request, asked, subject, site.machine, workloads, planned_for, findings)
+
+
+def _space(site: Site, profile: Profile, fixed: Settings) -> Space:
+    if not (typed := site.typed):
+        return Space(site.model, site.draft, profile, site.engines, fixed)
+    baseline, pinning = (
+        as_typed(typed, BASELINE, "your baseline"),
+        read_settings(typed.command, typed.engine.caps).prefix,
+    )
+    return Space(site.model, site.draft, profile, site.engines, fixed, baseline, typed.command.env, pinning)
+
+
+def _inherited(typed: Typed) -> Settings:
+    """What a rival must share with the baseline, so that it does the same job."""
+    settings = typed.settings
+    # Only the user knows how much the other machines can hold.
+    remote = uses_rpc(settings)
+    kept = CHANGES_OUTPUT | ({"gpu_layers", "cpu_moe"} if remote else set())
+    values = {name: value for name, value in settings.given().items() if name in kept}
+    groups = split_flags(settings.extra, typed.engine.caps)
+    extra = joined(g for g in groups if not is_about_speed(g[0]) or (remote and role_of(g[0]) == "gpu"))
+    return Settings.from_values({"ctx": typed.model.context_length} | values | {"extra": extra})
+
+
+def _smaller_context(space: Space, typed: Typed | None) -> list[Finding]:
+    theirs = _inherited(typed).ctx if typed else None
+    if not theirs or not space.fixed.ctx or space.fixed.ctx >= theirs:
+        return []
+    message = f"The baseline has a context of {theirs:,} tokens and its rivals have {space.fixed.ctx:,}."
+    return [Finding("contexts-differ", "note", message)]
+
+
+def _check_runnable(space: Space) -> None:
+    for engine in space.engines:
+        if obstacle := space.config(engine, space.plain(engine)).obstacle:
+            raise InputError(
+                f"{engine.name} cannot run this. {obstacle}", "Change --set, or use another --engine."
+            )
+
+
+def _capped(profile: Profile, limits: Limits) -> Profile:
+    """The machine as the proposal should see it under --max-vram and --max-ram."""
+    total_mib = sum(gpu.vram_mib or 0 for gpu in profile.gpus)
+    share = min(1, limits.vram_mib / total_mib) if limits.vram_mib and total_mib else 1
+    gpus = []
+    for gpu in profile.gpus:
+        cap_mib = int((gpu.vram_mib or 0) * share)
+        smaller = {"vram_mib": cap_mib, "free_mib": min(cap_mib, gpu.free_mib or cap_mib)}
+        gpus.append(gpu.model_copy(update=smaller) if share < 1 else gpu)
+    memory = profile.memory
+    if limits.ram_mib:
+        cap_gib = limits.ram_mib / 1024
+        memory = memory.model_copy(update={"limit_gib": min(cap_gib, memory.limit_gib or cap_gib)})
+    return profile.model_copy(update={"gpus": gpus, "memory": memory})

@@ -1,0 +1,54 @@
+"""The options of `mtptune sweep` that bench and ablate do not have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mtptune.core.errors import InputError
+from mtptune.flags.tables.settings import Settings
+from mtptune.sweep.jobs.grid_file import read_grid
+from mtptune.sweep.runs.result import Kind
+
+
+@dataclass(frozen=True)
+class SweepOptions:
+    """Raises InputError for options that cannot go together."""
+
+    model: Path | None
+    draft: Path | None = None
+    engines: Sequence[str] = ()
+    fixed: Settings = field(default_factory=Settings)
+    baseline: str | None = None
+    shell: str | None = None
+    grid: Path | None = None
+    shared: str | None = None
+    crowds: Sequence[int] = ()
+    compare_drafter: bool = False
+
+    def __post_init__(self) -> None:
+        given = {
+            "--grid": self.grid,
+            "--profile": self.shared,
+            "--baseline": self.baseline,
+            "--concurrency": self.crowds,
+            "a second --engine": self.engines[1:],
+        }
+        clashes = [
+            ("--compare-drafter", name) for name, value in given.items() if value and self.compare_drafter
+        ]
+        clashes += [("--grid", "--profile")] if self.grid and self.shared else []
+        if clashes:
+            first, second = clashes[0]
+            raise InputError(f"{first} cannot be combined with {second}.", "Leave one of them out.")
+        if twice := sorted(set(self.grid_values or ()) & set(self.fixed.given())):
+            raise InputError(f"{twice[0]} is both in the grid and fixed by --set.", "Keep one of them.")
+
+    @property
+    def kind(self) -> Kind:
+        return "grid" if self.grid else "drafter" if self.compare_drafter else "search"
+
+    @cached_property
+    def grid_values(self) -> dict[str, list[Any]] | None:
+        return read_grid(self.grid) if self.grid else None

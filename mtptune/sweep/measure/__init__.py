@@ -1,0 +1,1 @@
+"""Spending the budget on launches."""

@@ -1,0 +1,80 @@
+"""One command that can be measured, and one launch of it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mtptune.check.user_command import Typed
+from mtptune.flags.commands.command import Command
+from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.engine import Engine
+from mtptune.sweep.samples.sample import Sample
+from mtptune.sweep.workloads.prompt_sets import Prompt
+
+
+@dataclass(frozen=True)
+class Config:
+    id: str
+    label: str = field(compare=False)
+    engine: Engine | None = field(compare=False)  # None for a server that is already running
+    command: Command | None = field(compare=False)
+    settings: Settings = field(compare=False)
+    model: str = field(default="", compare=False)
+    # Its samples are void if one of these is seen not to be in effect. A user's own command has none:
+    # it is timed as it is, and the report says what did not take effect.
+    under_test: frozenset[str] = field(default=frozenset(), compare=False)
+    obstacle: str | None = field(default=None, compare=False)  # why it is not worth launching
+
+    @property
+    def engine_name(self) -> str:
+        return self.engine.name if self.engine else "url"
+
+    def sample(self, **fields: Any) -> Sample:
+        return Sample(
+            config=self.id,
+            label=self.label,
+            engine=self.engine_name,
+            settings=self.settings.given(),
+            argv=self.command.argv if self.command else [],
+            env=dict(self.command.env) if self.command else {},
+            **fields,
+        )
+
+
+def as_typed(typed: Typed, name: str, label: str) -> Config:
+    return Config(name, label, typed.engine, typed.command, typed.settings, str(typed.model.path))
+
+
+@dataclass(frozen=True)
+class Ask:
+    config: Config  # differs from the launched one only in what a request can set
+    prompt: Prompt
+
+
+@dataclass(frozen=True)
+class Trial:
+    stage: str
+    round: int
+    config: Config
+    asks: tuple[Ask, ...]
+    concurrency: int = 1
+
+    @property
+    def key(self) -> str:
+        return f"{self.stage}/{self.round}/{self.config.id}"
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list | tuple):
+        return " ".join(value) or "none"
+    return "default" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def differences(settings: Settings, other: Settings) -> dict[str, Any]:
+    """The values of `settings` that `other` does not share."""
+    return {name: value for name, value in settings if value != getattr(other, name)}
+
+
+def describe(values: dict[str, Any]) -> str:
+    return " ".join(f"{name}={shown(value)}" for name, value in values.items())

@@ -1,0 +1,223 @@
+"""One trial on a real server: launch, warm up, send each prompt, and hand over each sample."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from mtptune.launch.logs.failure import ServerError
+from mtptune.launch.process.resource_monitor import Sampler, Usage
+from mtptune.launch.server.client import Client
+from mtptune.launch.server.completion import Completion
+from mtptune.launch.server.server import Server
+from mtptune.sweep.measure.config import Ask, Config, Trial
+from mtptune.sweep.runs.draft_curve import MODEL_DRAFTERS
+from mtptune.sweep.runs.folder import log_name
+from mtptune.sweep.samples.sample import Sample
+from mtptune.sweep.samples.validity import FEWEST_TOKENS, TEXT_KEPT_CHARS, Flaw, flaw
+from mtptune.sweep.workloads.prompt_sets import Prompt, asking
+from mtptune.sweep.workloads.sampling import GREEDY
+
+SEED = 1
+SPARE_TOKENS = 80  # room in the context for the longest draft
+SLOWNESS = 8  # a silence is a hang when it lasts this many times what the slowest prefill would need
+
+WARM_UP = Prompt(
+    "warm-up",
+    "warm-up",
+    asking(
+        "A visitor asks why the tide comes in twice a day, and why it is later each day than the day before. "
+        "Answer her in a few plain sentences, without formulas."
+    ),
+)
+
+# Stores a sample, and says whether there is time for another.
+Record = Callable[[Sample], bool]
+
+
+@dataclass(frozen=True)
+class Waits:
+    """How long a server may be silent before it counts as hung."""
+
+    load_s: float
+    answer_s: float
+    prefill_tps: float | None = None
+
+    def for_prompt(self, tokens: int) -> float:
+        return max(self.answer_s, SLOWNESS * tokens / self.prefill_tps if self.prefill_tps else 0)
+
+
+@runtime_checkable
+class Runner(Protocol):
+    def run(self, trial: Trial, launch: int, waits: Waits, record: Record) -> None: ...
+
+
+@dataclass
+class ServerRunner:
+    logs: Path
+    answer_tokens: int
+    sampling: Mapping[str, Any]
+    remote: Client | None = None
+    # Engines apply chat templates differently, so the first to see a prompt tokenizes it for all.
+    tokenized: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+    _server: Server | None = None
+
+    def log_path(self, launch: int) -> Path:
+        return self.logs / log_name(launch)
+
+    def abort(self) -> None:
+        """End the server from another thread. One that is just starting is missed, so call it again."""
+        if self._server:
+            self._server.stop()
+
+    def run(self, trial: Trial, launch: int, waits: Waits, record: Record) -> None:
+        config, server, visit = trial.config, None, None
+        # The pool closes last: its threads end only once the server has.
+        with ThreadPoolExecutor(trial.concurrency) as pool, ExitStack() as stack:
+            try:
+                if config.command and config.engine:
+                    log, caps = self.log_path(launch), config.engine.caps
+                    self._server = Server(config.command, caps, log, load_timeout_s=waits.load_s)
+                    server = stack.enter_context(self._server)
+                client = server.client if server else self.remote
+                assert client is not None
+                sampler = stack.enter_context(Sampler(server.pid)) if server else None
+                visit = _Visit(self, trial, waits, client, server, sampler, pool)
+                visit.send_all(record)
+            except ServerError as error:
+                failure = server.explain(error) if server else error.failure
+                ask = visit and visit.current
+                where = {"workload": ask.prompt.workload, "prompt": ask.prompt.id} if ask else {}
+                cause = f"{failure.cause} {failure.fix}"
+                record(config.sample(status="failed", reason=failure.kind, cause=cause, **where))
+
+
+@dataclass
+class _Visit:
+    """The requests to one live server."""
+
+    runner: ServerRunner
+    trial: Trial
+    waits: Waits
+    client: Client
+    server: Server | None
+    sampler: Sampler | None
+    pool: ThreadPoolExecutor
+    current: Ask | None = None
+    context_tokens: int | None = None
+    unmet: dict[str, str] = field(default_factory=dict)
+
+    def send_all(self, record: Record) -> None:
+        self._warm_up()
+        asks, width = self.trial.asks, self.trial.concurrency
+        for start in range(0, len(asks), width):
+            self.current = asks[start]
+            # A list, so that every answer of the batch is stored even when time is up.
+            in_time = [record(sample) for sample in self._send(asks[start : start + width])]
+            if not all(in_time):
+                return
+
+    def _warm_up(self) -> None:
+        config = self.trial.config
+        self.context_tokens = self.client.context_size()
+        self._complete(Ask(config, WARM_UP))
+        if self.server:
+            self.server.draft_ms()
+            missed = [effect for effect in self.server.effects(config.settings) if effect.in_effect is False]
+            # Whether anything is drafted depends on the prompt, so that is judged request by request.
+            self.unmet = {effect.setting: effect.evidence for effect in missed if effect.setting != "spec"}
+
+    def _send(self, asks: Sequence[Ask]) -> list[Sample]:
+        sent = [ask for ask in asks if self._fits(ask)]
+        samples = [self._too_long(ask) for ask in asks if ask not in sent]
+        if not sent:
+            return samples
+        with ExitStack() as stack:
+            usage = stack.enter_context(self.sampler.window()) if self.sampler else Usage()
+            # One request stays on this thread, where Ctrl-C can reach it.
+            answers = list((self.pool.map if len(sent) > 1 else map)(self._complete, sent))
+        draft_ms = self.server.draft_ms() if self.server else None
+        # The cost of requests that overlap cannot be told apart.
+        spent = asdict(usage) | ({"joules": None} if len(sent) > 1 else {"draft_ms": draft_ms})
+        return samples + [self._sample(ask, answer, spent) for ask, answer in zip(sent, answers, strict=True)]
+
+    def _answer_tokens(self, prompt: Prompt) -> int:
+        is_timed = prompt is not WARM_UP and prompt.fill_tokens is None
+        return self.runner.answer_tokens if is_timed else FEWEST_TOKENS
+
+    def _sampling(self, prompt: Prompt) -> dict[str, Any]:
+        return {"seed": SEED, **GREEDY, **self.runner.sampling, **prompt.sampling}
+
+    def _tokens(self, ask: Ask) -> list[int]:
+        prompt, key = ask.prompt, (ask.config.model, ask.prompt.id)
+        if key not in self.runner.tokenized:
+            self.runner.tokenized[key] = self.client.prompt_tokens(prompt.messages)
+        tokens = self.runner.tokenized[key]
+        if prompt.fill_tokens is None:
+            return tokens
+        room = min(prompt.fill_tokens, self.context_tokens or prompt.fill_tokens) - FEWEST_TOKENS
+        room = max(room - SPARE_TOKENS, room // 2)
+        # Cut from the middle, to keep the template's opening and closing.
+        return tokens if len(tokens) <= room else tokens[: room // 2] + tokens[-(room - room // 2) :]
+
+    def _fits(self, ask: Ask) -> bool:
+        needed = len(self._tokens(ask)) + self._answer_tokens(ask.prompt)
+        return self.context_tokens is None or needed <= self.context_tokens
+
+    def _complete(self, ask: Ask) -> Completion:
+        tokens, settings = self._tokens(ask), ask.config.settings
+        varies = ask.config != self.trial.config
+        return self.client.complete(
+            tokens,
+            max_tokens=self._answer_tokens(ask.prompt),
+            sampling=self._sampling(ask.prompt),
+            draft_len=settings.draft_len if varies else None,
+            draft_p_min=settings.draft_p_min if varies else None,
+            stall_s=self.waits.for_prompt(len(tokens) * self.trial.concurrency),
+        )
+
+    def _too_long(self, ask: Ask) -> Sample:
+        cause = (
+            f"The prompt's {len(self._tokens(ask))} tokens and the answer do not fit "
+            f"a context of {self.context_tokens}."
+        )
+        prompt = ask.prompt
+        return ask.config.sample(
+            status="void", reason="too_long", cause=cause, workload=prompt.workload, prompt=prompt.id
+        )
+
+    def _unmet(self, config: Config) -> dict[str, str]:
+        silent = set(config.settings.stages) & set(MODEL_DRAFTERS) and self.client.drafted == 0
+        return self.unmet | ({"spec": "nothing was drafted"} if silent else {})
+
+    def _flaw(self, ask: Ask, answer: Completion) -> Flaw | None:
+        for name, evidence in self._unmet(ask.config).items():
+            if name in ask.config.under_test:
+                return "no_effect", f"{name} did not take effect: {evidence.rstrip('.')}."
+        return None if ask.prompt.fill_tokens else flaw(answer, self._answer_tokens(ask.prompt))
+
+    def _sample(self, ask: Ask, answer: Completion, spent: Mapping[str, Any]) -> Sample:
+        reason, cause = self._flaw(ask, answer) or (None, None)
+        greedy = self._sampling(ask.prompt)["temperature"] <= 0
+        return ask.config.sample(
+            status="void" if reason else "ok",
+            reason=reason,
+            cause=cause,
+            workload=ask.prompt.workload,
+            prompt=ask.prompt.id,
+            prompt_tokens=answer.prompt_tokens,
+            tokens=answer.tokens,
+            decode_tps=answer.decode_tps or None,
+            prefill_tps=answer.prefill_tps or None,
+            ttft_ms=answer.ttft_ms or None,
+            drafted=answer.drafted,
+            accepted=answer.accepted,
+            acceptance=answer.accepted / answer.drafted if answer.drafted else None,
+            by_position=answer.by_position,
+            load_s=self.server.load_s if self.server else None,
+            unmet=list(self._unmet(ask.config)),
+            text_start=answer.text[:TEXT_KEPT_CHARS] if greedy else None,
+            **spent,
+        )

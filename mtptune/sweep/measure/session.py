@@ -1,0 +1,247 @@
+"""What every strategy works through: the budget, the samples so far, and what has been ruled out.
+
+A strategy must decide from its samples alone, the clock included. A resumed run then replays it: each trial
+that the store already holds is answered from there, and the first one that it lacks is launched. Several
+hosts work the same way: they fill the store with the trials that the strategy expects, and it replays those.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from statistics import fmean
+
+from mtptune.core.findings import Finding
+from mtptune.core.progress import Progress, silent
+from mtptune.core.units import clock
+from mtptune.sweep.measure.config import Ask, Config, Trial
+from mtptune.sweep.measure.dispatcher import Heat, Hosts, Launcher, Orders
+from mtptune.sweep.measure.known_failures import Lessons
+from mtptune.sweep.measure.runner import Runner, Waits
+from mtptune.sweep.samples.objective import Metric
+from mtptune.sweep.samples.sample import CONFIRM, CONTEXT, Sample, known
+from mtptune.sweep.samples.validity import diverges_early
+from mtptune.sweep.workloads.prompt_sets import Prompt, Workloads
+
+FIRST_WAIT_S = 600.0  # before anything is known about this model's pace
+UNTRIED_MARGIN = 1.25  # an untried configuration may be slower than those tried
+DIVERGED_SHARE = 0.75  # one early fork can be a near tie between two tokens
+DIVERGED_LEAST = 3
+
+_STAGE_WORDS = {CONTEXT: "full context", "lengths": "draft lengths"}
+
+
+@dataclass(frozen=True)
+class Limits:
+    budget_s: float
+    timeout_s: float | None = None
+    pause_s: float = 0
+    vram_mib: float | None = None
+    ram_mib: float | None = None
+
+
+class Session:
+    def __init__(
+        self,
+        where: Runner | Hosts,
+        workloads: Workloads,
+        metric: Metric,
+        limits: Limits,
+        *,
+        earlier: Iterable[Sample] = (),
+        append: Callable[[Sample], None],
+        progress: Progress = silent,
+    ) -> None:
+        self.workloads, self.metric, self.limits = workloads, metric, limits
+        self.samples: list[Sample] = []
+        self.findings: list[Finding] = []
+        self.spent_s = 0.0
+        self.launches_left = 0  # the strategy's own guess, for the time left
+        self._launcher, self._progress = Launcher(where, earlier, append, limits.pause_s), progress
+        self._taken: dict[str, list[Sample]] = {}
+        self._by_config: dict[str, list[Sample]] = defaultdict(list)
+        self._costs_s: dict[Config, list[float]] = defaultdict(list)
+        self._sets: dict[bool, dict[tuple[str, int], int]] = {False: {}, True: {}}
+        self._lessons = Lessons()
+        self._out: set[str] = set()
+        self._yardstick: Config | None = None
+        self._screens: set[str] = set()
+
+    @property
+    def left_s(self) -> float:
+        return self.limits.budget_s - self.spent_s
+
+    def of(self, config: Config, stage: str | None = None) -> list[Sample]:
+        own = [sample for sample in self._by_config[config.id] if stage in (None, sample.stage)]
+        return own if stage is None else self._lent(config, stage) + own
+
+    def screen(self, stage: str) -> None:
+        """The first rounds of all such stages have the same prompts, so one launch serves them all."""
+        self._screens.add(stage)
+
+    def is_out(self, config: Config) -> bool:
+        return config.id in self._out
+
+    def rely_on(self, baseline: Config) -> None:
+        """From now on a failure of the baseline costs a round, but does not end the comparison."""
+        self._yardstick = baseline
+
+    def cost_s(self, config: Config | None = None) -> float:
+        """The expected time of one ordinary launch."""
+        if own := self._costs_s.get(config) if config else None:
+            return fmean(own)
+        means = [fmean(costs) for costs in self._costs_s.values()]
+        return UNTRIED_MARGIN * fmean(means) if means else 0
+
+    def prompts(self, stage: str, round_: int) -> list[Prompt]:
+        """The prompts of one round: the same for all its rivals, and new for each round."""
+        fresh = stage.startswith(CONFIRM)
+        key = ("screen", 0) if stage in self._screens and round_ == 0 else (stage, round_)
+        index = self._sets[fresh].setdefault(key, len(self._sets[fresh]))
+        return self.workloads.prompts(index, fresh=fresh)
+
+    def trial(self, stage: str, round_: int, config: Config, only: Sequence[str] = ()) -> Trial:
+        """One launch on the round's prompts, or on those of the workloads in `only`."""
+        prompts = [p for p in self.prompts(stage, round_) if not only or p.workload in only]
+        return Trial(stage, round_, config, tuple(Ask(config, prompt) for prompt in prompts))
+
+    def is_paid_for(self, stage: str, round_: int, config: Config) -> bool:
+        trial = self.trial(stage, round_, config)
+        return bool(self._launcher.stored.get(trial.key) or self._lent_to(trial))
+
+    def expect(self, heats: Iterable[Heat], *, until_s: float) -> None:
+        """Name the trials that are about to be run, so that several hosts can take a heat each."""
+        if self._launcher.is_shared:
+            whole = [(heat, [trial for trial in heat if self._can_launch(trial)]) for heat in heats]
+            rivals = [fit for heat, fit in whole if len(fit) >= min(2, len(heat))]
+            self._complete(rivals, until_s - self.spent_s - self.cost_s())
+
+    def measure(self, stage: str, round_: int, config: Config, only: Sequence[str] = ()) -> list[Sample]:
+        trial = self.trial(stage, round_, config, only)
+        is_new = trial.key not in self._taken
+        samples = self.run(trial)
+        launches, rest = divmod(len(known(samples, "tokens")), len(trial.asks))
+        if is_new and not only and launches and not rest:
+            self._costs_s[config].append(sum(known(samples, "seconds")) / launches)
+        return samples
+
+    def run(self, trial: Trial) -> list[Sample]:
+        if trial.key in self._taken:
+            return self._taken[trial.key]
+        if self.is_out(trial.config) or self.left_s <= 0:
+            return []
+        if not self._launcher.stored[trial.key] and (why := self._hindrance(trial)):
+            reason = "cannot_run" if trial.config.obstacle else "ruled_out"
+            self._launcher.store(trial, trial.config.sample(status="skipped", reason=reason, cause=why))
+        else:
+            self._complete([[trial]], self.left_s)
+        self._take(trial)
+        self._judge(trial)
+        self.launches_left -= 1
+        return self._taken[trial.key]
+
+    def check_text(self, config: Config, reference: Config) -> None:
+        """Disqualify `config` if its greedy answers keep parting from the reference's at their very start."""
+        if (config.model, config.settings.kv_type) != (reference.model, reference.settings.kv_type):
+            return
+        question = attrgetter("prompt", "prompt_tokens")
+        mine, theirs = (
+            {question(s): s.text_start for s in self.of(c) if s.timed} for c in (config, reference)
+        )
+        pairs = [(text, other) for key, text in mine.items() if text and (other := theirs.get(key))]
+        forks = [pair for pair in pairs if diverges_early(*pair)]
+        if len(forks) >= max(DIVERGED_LEAST, DIVERGED_SHARE * len(pairs)):
+            text, other = forks[0]
+            cause = (
+                f"{len(forks)} of {len(pairs)} greedy answers differ from those of '{reference.label}' "
+                f"at their start: {text[:30]!r} for {other[:30]!r}."
+            )
+            self._disqualify(config, "diverged", cause)
+
+    def _lent(self, config: Config, stage: str) -> list[Sample]:
+        """Its answers to the screen's prompts in other stages, as if they had been given in this one."""
+        if stage not in self._screens:
+            return []
+        prompts = {prompt.id for prompt in self.prompts(stage, 0)}
+        return [
+            sample.model_copy(update={"stage": stage})
+            for sample in self._by_config[config.id]
+            if sample.stage in self._screens - {stage} and sample.round == 0 and sample.prompt in prompts
+        ]
+
+    def _lent_to(self, trial: Trial) -> list[Sample]:
+        return self._lent(trial.config, trial.stage) if trial.round == 0 else []
+
+    def _hindrance(self, trial: Trial) -> str | None:
+        return trial.config.obstacle or self._lessons.why_hopeless(trial.config, trial.stage)
+
+    def _can_launch(self, trial: Trial) -> bool:
+        return not self.is_out(trial.config) and not self._hindrance(trial)
+
+    def _complete(self, heats: Sequence[Heat], begin_within_s: float) -> None:
+        # The clock already holds what an earlier step took of these trials.
+        keys = {trial.key for heat in heats for trial in heat}
+        counted_s = sum(sample.seconds for key in keys for sample in self._taken.get(key, ()))
+        left_s, begin_within_s = self.left_s + counted_s, begin_within_s + counted_s
+        self._launcher.complete(
+            heats, Orders(self._waits(), left_s, begin_within_s, self._lent_to, self._show)
+        )
+        for trial in (trial for heat in heats for trial in heat if trial.key in self._taken):
+            self._take(trial)
+
+    def _take(self, trial: Trial) -> None:
+        taken = self._taken.setdefault(trial.key, [])
+        for sample in self._launcher.stored[trial.key][len(taken) :]:
+            taken.append(sample)
+            self.samples.append(sample)
+            self._by_config[sample.config].append(sample)
+            self.spent_s += sample.seconds
+            if sample.config != trial.config.id:
+                continue
+            if sample.status in ("failed", "skipped") and trial.config == self._yardstick:
+                continue
+            self._lessons.learn(trial.config, sample)
+            if sample.status in ("failed", "skipped"):
+                self._out.add(sample.config)
+
+    def _judge(self, trial: Trial) -> None:
+        samples = self._taken[trial.key]
+        nonsense = [sample for sample in samples if sample.reason == "garbage"]
+        if len(nonsense) > len(samples) / 2:
+            self._disqualify(trial.config, "garbage", str(nonsense[0].cause))
+        caps = (("VRAM", "vram_mib", self.limits.vram_mib), ("RAM", "rss_mib", self.limits.ram_mib))
+        for name, measure, cap_mib in caps:
+            if cap_mib and (peak_mib := max(known(samples, measure), default=0)) > cap_mib:
+                cause = f"It used {peak_mib:.0f} MiB of {name}; the cap is {cap_mib:.0f} MiB."
+                self._disqualify(trial.config, "over_cap", cause)
+
+    def _disqualify(self, config: Config, reason: str, cause: str) -> None:
+        last = self.of(config)[-1:]
+        verdict = Trial(f"{last[0].stage if last else ''}-verdict", 0, config, ())
+        if self.is_out(config) or verdict.key in self._taken:
+            return
+        if not self._launcher.stored[verdict.key]:
+            sample = config.sample(status="failed", reason=reason, cause=cause)
+            self._launcher.store(verdict, sample, *((last[0].launch, last[0].host) if last else ()))
+        self._take(verdict)
+
+    def _waits(self) -> Waits:
+        if self.limits.timeout_s:
+            return Waits(self.limits.timeout_s, self.limits.timeout_s)
+        least_s = min(60, max(20, self.limits.budget_s / 10))
+        prefill_tps = known((s for s in self.samples if s.status == "ok"), "prefill_tps")
+        if not prefill_tps:
+            first_s = min(FIRST_WAIT_S, max(least_s, self.left_s / 2))
+            return Waits(first_s, first_s)
+        slowest_load_s = max(known(self.samples, "load_s"), default=0)
+        # The first request may still have to page in what a mapped load left on disk.
+        return Waits(max(least_s, 5 * slowest_load_s), max(least_s, 2 * slowest_load_s), min(prefill_tps))
+
+    def _show(self, trial: Trial, launch: int, host: str | None) -> None:
+        left_s = min(self.left_s, max(1, self.launches_left) * self.cost_s() / UNTRIED_MARGIN)
+        what = trial.stage.partition("-")[0]
+        what = _STAGE_WORDS.get(what, what)
+        outlook = f", about {clock(left_s)} left" if left_s else ""
+        place = f" on {host}" if host else ""
+        step = f"Launch {launch}{place}{outlook}. {what.capitalize()}: {trial.config.label}"
+        self._progress(step, self.spent_s / (self.spent_s + left_s) if left_s else None)

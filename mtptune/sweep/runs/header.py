@@ -1,0 +1,54 @@
+"""run.json: what was asked, of which model and builds, on which machine."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from mtptune.probe.match import differences
+from mtptune.probe.profile import Profile
+from mtptune.sweep.runs.result import Kind, Record
+
+
+class Header(Record):
+    format: Literal["mtptune-run/1"] = "mtptune-run/1"
+    kind: Kind
+    started: str | None = None
+    request: dict[str, Any]
+    profile: Profile
+    engines: list[dict[str, Any]] = Field([])  # name, path, dialect, version, fingerprint
+    models: list[dict[str, Any]] = Field([])  # role (model or draft), path, name, and the model's identity
+    environment: dict[str, str] = Field({})  # inherited variables that change an engine's speed
+    ceiling_tps: float | None = None  # estimated from memory bandwidth, without speculation
+
+    def changes_since(self, stored: "Header") -> list[str]:
+        """Why samples taken under `stored` cannot be mixed with new ones."""
+        if self.kind != stored.kind:
+            return [f"it holds a run of kind '{stored.kind}', not '{self.kind}'"]
+        return [
+            *_changed_files("model", stored.models, self.models),
+            *_changed_files("build", stored.engines, self.engines),
+            *_changed_values(stored.request, self.request),
+            *_changed_values(stored.environment, self.environment),
+            *differences(stored.profile, self.profile),
+        ]
+
+
+def _changed_values(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            yield f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
+
+
+def _shown(value: Any) -> str:
+    return "not given" if value in (None, [], {}) else str(value)
+
+
+def _changed_files(what: str, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> Iterator[str]:
+    old_paths, new_paths = ([str(file.get("path")) for file in files] for files in (old, new))
+    if old_paths != new_paths:
+        yield f"the {what} was {', '.join(old_paths) or 'none'} and is now {', '.join(new_paths) or 'none'}"
+        return
+    for before, now in zip(old, new, strict=True):
+        if before.get("fingerprint") != now.get("fingerprint"):
+            yield f"the {what} {now['path']} has changed"

@@ -1,0 +1,134 @@
+"""result.json: what a finished run concluded."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from mtptune.core.findings import Finding
+from mtptune.sweep.samples.objective import Objective
+from mtptune.sweep.samples.stats import Estimate
+
+Kind = Literal["search", "grid", "drafter", "bench", "ablate"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Gain(Record):
+    """A ratio with its 95% interval; 1.0 is no change."""
+
+    gain: float | None = None
+    gain_low: float | None = None
+    gain_high: float | None = None
+
+
+def gain_fields(estimate: Estimate | None) -> dict[str, Any]:
+    low, high = (estimate and estimate.interval()) or (None, None)
+    return {"gain": estimate.value if estimate else None, "gain_low": low, "gain_high": high}
+
+
+class Speeds(Record):
+    """Geometric means, except that memory is the peak."""
+
+    decode_tps: float | None = None
+    decode_tps_low: float | None = None
+    decode_tps_high: float | None = None
+    prefill_tps: float | None = None
+    ttft_ms: float | None = None
+    acceptance: float | None = None
+    vram_mib: float | None = None
+    rss_mib: float | None = None
+    cpu_percent: float | None = None
+    tokens_per_joule: float | None = None
+    load_s: float | None = None
+
+
+class Entry(Speeds, Gain):
+    """A configuration, with its gain over the baseline."""
+
+    config: str
+    label: str
+    engine: str
+    argv: list[str]
+    env: dict[str, str] = {}
+    settings: dict[str, Any] = {}
+    verdict: str  # baseline, faster, slower, no_difference, unconfirmed or failed
+    rounds: int = 0
+
+
+class Change(Gain):
+    """A change that the search tried. These few launches steer the search; they are not confirmed."""
+
+    change: str
+    verdict: str  # helps, hurts, no_difference, failed, or unconfirmed where there is no interval
+    rounds: int = 0
+
+
+class FlagWorth(Gain):
+    """The gain from keeping a flag."""
+
+    flag: str
+    verdict: str  # helps, hurts, no_difference, needed, inert, default, kept or unmeasured
+    why: str = ""
+    kept: bool = True
+
+
+class Point(Record):
+    draft_len: int | None
+    draft_p_min: float | None = None
+    gain: float
+    samples: int = 0
+
+
+class Curve(Record):
+    """How one kind of speculation did on one workload, against the nearest settings without it."""
+
+    engine: str
+    spec: str
+    workload: str
+    plain_decode_tps: float | None
+    acceptance: float | None
+    drafter_time_share: float | None
+    by_position: list[float] | None  # the share of drafts still accepted at position 1, 2, ...
+    measured: list[Point]
+    predicted: list[Point]
+
+
+class Crowd(Gain):
+    """The gain from speculation with several requests at once; speeds are per request."""
+
+    requests: int
+    verdict: str
+    decode_tps: float | None = None
+    plain_decode_tps: float | None = None
+    cause: str | None = None
+
+
+class Placement(Speeds, Gain):
+    """One drafter placement on one workload. The gain is over no speculation; savings are against `gpu`."""
+
+    drafter_on: str  # off, gpu, cpu or hybrid
+    workload: str
+    vram_saved_mib: float | None = None
+    speed_lost_percent: float | None = None
+    vram_saved_mib_per_percent: float | None = None
+
+
+class Result(Record):
+    format: Literal["mtptune-result/1"] = "mtptune-result/1"
+    kind: Kind = "search"
+    objective: Objective = Objective.DECODE
+    baseline: Entry
+    best: Entry  # the baseline itself, with a gain of exactly 1, when nothing was shown to beat it
+    by_workload: dict[str, Entry] = {}
+    comparisons: list[Entry] = []  # everything that met the baseline on fresh launches
+    changes: list[Change] = []
+    flags: list[FlagWorth] = []
+    speculation: list[Curve] = []
+    concurrency: list[Crowd] = []
+    placements: list[Placement] = []
+    context_tested_tokens: int | None = None
+    launches: int = 0
+    seconds: float = 0
+    findings: list[Finding] = []

@@ -1,0 +1,95 @@
+"""The run folder while a run writes to it: one writer, and every sample on disk before the next request."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mtptune.core.errors import InputError
+from mtptune.core.files import write_atomic, write_failure
+from mtptune.sweep.runs.folder import HEADER, RESULT, SAMPLES, read_record, read_samples, to_json
+from mtptune.sweep.runs.header import Header
+from mtptune.sweep.samples.sample import Sample
+
+LOCK = ".lock"
+_OUTPUTS = (SAMPLES, RESULT, "samples.csv", "summary.csv", "report.html")
+
+
+@dataclass
+class Store:
+    folder: Path
+    header: Header
+    earlier: list[Sample]
+    damage: list[str]
+
+    def append(self, sample: Sample) -> None:
+        path = self.folder / SAMPLES
+        line = to_json(sample).encode() + b"\n"
+        try:
+            with path.open("a+b") as file:
+                if file.tell():
+                    file.seek(-1, os.SEEK_END)
+                    if file.read(1) != b"\n":
+                        line = b"\n" + line  # a torn line must not swallow this one
+                file.write(line)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise write_failure(path, error) from error
+
+
+@contextmanager
+def open_store(folder: Path, header: Header) -> Iterator[Store]:
+    """Start a run in `folder`, or resume the one there if it is the same run."""
+    lock = FileLock(folder / LOCK, blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another mtptune is writing to {folder}.",
+            "Wait for it to end, or choose another folder with -o.",
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot use {folder} as a run folder: {error.strerror}.", "Choose another folder with -o."
+        ) from error
+    try:
+        header = _settle_header(folder, header)
+        _drop_torn_tail(folder / SAMPLES)
+        yield Store(folder, header, *read_samples(folder))
+    finally:
+        lock.release()
+
+
+def _settle_header(folder: Path, header: Header) -> Header:
+    if not (folder / HEADER).exists():
+        if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
+            raise InputError(
+                f"{folder} already holds {taken[0]}, but no {HEADER} that says which run it belongs to.",
+                "Choose another folder with -o.",
+            )
+        write_atomic(folder / HEADER, to_json(header, indent=2))
+        return header
+    stored = read_record(folder / HEADER, Header)
+    if changes := header.changes_since(stored):
+        raise InputError(
+            f"Cannot resume the run in {folder}: {'; '.join(changes)}.",
+            "Repeat the original command, or choose a new folder with -o.",
+        )
+    # The stored profile, so that a change in free memory does not change the plan halfway.
+    return stored
+
+
+def _drop_torn_tail(path: Path) -> None:
+    """Half a last line is a write that never finished; its request is simply sent again."""
+    with suppress(OSError), path.open("r+b") as file:
+        data = file.read()
+        start = data.rfind(b"\n") + 1
+        try:
+            Sample.model_validate_json(data[start:])
+        except ValueError:
+            file.truncate(start)

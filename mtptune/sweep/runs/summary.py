@@ -1,0 +1,61 @@
+"""Many samples of one configuration as a few figures."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from statistics import fmean
+from typing import Any
+
+from mtptune.sweep.runs.result import Entry, gain_fields
+from mtptune.sweep.samples.objective import Metric, Objective
+from mtptune.sweep.samples.sample import BASELINE, Sample, acceptance, grouped, known
+from mtptune.sweep.samples.stats import Estimate, Measure, level
+
+
+def speed_fields(samples: list[Sample]) -> dict[str, Any]:
+    """The fields of `Speeds`."""
+    valid = [sample for sample in samples if sample.status == "ok"]
+
+    def mean(measure: Measure) -> float | None:
+        estimate = level(valid, measure)
+        return estimate.value if estimate else None
+
+    decode = level(valid, attrgetter("decode_tps"))
+    low, high = (decode and decode.interval()) or (None, None)
+    cpu_percents = known(valid, "cpu_percent")
+    return {
+        "decode_tps": decode.value if decode else None,
+        "decode_tps_low": low,
+        "decode_tps_high": high,
+        "prefill_tps": mean(attrgetter("prefill_tps")),
+        "ttft_ms": mean(attrgetter("ttft_ms")),
+        "acceptance": acceptance(valid),
+        "vram_mib": max(known(samples, "vram_mib"), default=None),
+        "rss_mib": max(known(samples, "rss_mib"), default=None),
+        "cpu_percent": fmean(cpu_percents) if cpu_percents else None,
+        "tokens_per_joule": mean(Metric(Objective.ENERGY)),
+        "load_s": max(known(samples, "load_s"), default=None),
+    }
+
+
+def entry(samples: list[Sample], gain: Estimate | None = None, *, is_baseline: bool = False) -> Entry:
+    """One configuration, described by its own samples."""
+    first = samples[0]
+    timed = [sample for sample in samples if sample.timed]
+    verdict, gains = gain.verdict() if gain else "unconfirmed", gain_fields(gain)
+    if is_baseline or first.config == BASELINE:
+        verdict, gains = "baseline", dict.fromkeys(gains, 1.0)
+    elif any(sample.status in ("failed", "skipped") for sample in samples):
+        verdict = "failed"
+    return Entry(
+        **first.model_dump(include={"config", "label", "engine", "argv", "env", "settings"}),
+        **speed_fields(timed),
+        **gains,
+        verdict=verdict,
+        rounds=len(gain.logs) if gain else len({(sample.trial, sample.host) for sample in timed}),
+    )
+
+
+def overview(samples: Iterable[Sample]) -> list[Entry]:
+    """Every configuration over all its launches, fastest first. Its prompts may differ from the others'."""
+    entries = [entry(own) for own in grouped(samples, attrgetter("config")).values()]
+    return sorted(entries, key=lambda one: -(one.decode_tps or 0))

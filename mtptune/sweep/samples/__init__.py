@@ -1,0 +1,1 @@
+"""One measurement, and the statistics of many."""

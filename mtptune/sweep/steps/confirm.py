@@ -1,0 +1,129 @@
+"""The last word: fresh launches on fresh prompts, for a number of rounds that is fixed beforehand.
+
+The best of many noisy trials looks better than it is, and stopping as soon as a result looks good would
+flatter it again. So nothing measured in a search counts here.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mtptune.core.findings import Finding
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.session import Session
+from mtptune.sweep.runs.result import Entry
+from mtptune.sweep.runs.summary import entry
+from mtptune.sweep.samples.sample import CONFIRM, Sample
+from mtptune.sweep.samples.stats import TAIL, Estimate, ratio
+
+FEWEST_ROUNDS = 2  # one round gives no interval
+# With no overall winner, each workload is one more chance of a false claim, so they share this risk.
+WORKLOAD_RISK = 0.01
+
+EVERY_WORKLOAD: tuple[str, ...] = ()
+Rivals = Mapping[Config, Sequence[str]]  # with the workloads that each is to answer
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    session: Session
+    stage: str
+    baseline: Config
+    rivals: Rivals
+
+    def samples(self, config: Config, workload: str | None = None) -> list[Sample]:
+        return [s for s in self.session.of(config, self.stage) if workload in (None, s.workload)]
+
+    def gain(
+        self, config: Config, workload: str | None = None, over: Config | None = None
+    ) -> Estimate | None:
+        return ratio(self.samples(config, workload), self.samples(over or self.baseline), self.session.metric)
+
+    def entry(self, config: Config, workload: str | None = None) -> Entry:
+        earlier = [s for s in self.session.of(config) if workload in (None, s.workload)]
+        samples = self.samples(config, workload) or earlier or [config.sample(status="void")]
+        described = entry(samples, self.gain(config, workload), is_baseline=config == self.baseline)
+        return (
+            described.model_copy(update={"verdict": "failed"}) if self.session.is_out(config) else described
+        )
+
+    def best(self, workload: str | None = None) -> Config:
+        """For the mix, or for a workload, where the mix's winner stays unless it is shown to be beaten."""
+        holder = self.baseline if workload is None else self.best()
+        contest = [
+            config
+            for config, only in {self.baseline: EVERY_WORKLOAD, **self.rivals}.items()
+            if config != holder and not self.session.is_out(config) and (not only or workload in only)
+        ]
+        tail = TAIL / max(1, len(contest))
+        if workload is not None and holder == self.baseline:
+            tail = WORKLOAD_RISK / len(self.session.workloads.names) / max(1, len(contest))
+        gains = {config: self.gain(config, workload, over=holder) for config in contest}
+        faster = {
+            config: gain.mean for config, gain in gains.items() if gain and gain.verdict(tail) == "faster"
+        }
+        return max(faster, key=lambda config: faster[config], default=holder)
+
+    def fields(self) -> dict[str, Any]:
+        """The heart of a Result."""
+        names = self.session.workloads.names
+        return {
+            "baseline": self.entry(self.baseline),
+            "best": self.entry(self.best()),
+            "by_workload": {name: self.entry(self.best(name), name) for name in names},
+            "comparisons": [self.entry(config) for config, only in self.rivals.items() if not only],
+        }
+
+
+def round_cost_s(session: Session, baseline: Config, rivals: Rivals) -> float:
+    def share(only: Sequence[str]) -> float:
+        return 0.4 + 0.6 * len(only) / len(session.workloads.names) if only else 1
+
+    return session.cost_s(baseline) + sum(session.cost_s(c) * share(only) for c, only in rivals.items())
+
+
+def confirm(
+    session: Session,
+    baseline: Config,
+    rivals: Rivals,
+    rounds: int,
+    *,
+    stage: str = CONFIRM,
+    keep_s: float = 0,
+) -> Confirmation:
+    """`keep_s` is the part of the budget to leave for what follows."""
+
+    def order(index: int) -> list[tuple[Config, Sequence[str]]]:
+        """Back and forth, so that a steady drift favours nobody."""
+        return [(baseline, EVERY_WORKLOAD), *rivals.items()][:: -1 if index % 2 else 1]
+
+    heats = ([session.trial(stage, index, *entrant) for entrant in order(index)] for index in range(rounds))
+    session.expect(heats, until_s=session.limits.budget_s - keep_s)
+    after = session.launches_left
+    for index in range(rounds):
+        fit = {config: only for config, only in rivals.items() if not session.is_out(config)}
+        spare_s = session.left_s - keep_s * (index >= FEWEST_ROUNDS)
+        if session.is_out(baseline) or (rivals and not fit):
+            break
+        is_short = spare_s < round_cost_s(session, baseline, fit) and index >= FEWEST_ROUNDS
+        if is_short and not session.is_paid_for(stage, index, baseline):
+            break
+        session.launches_left = after + (rounds - index) * (len(fit) + 1)
+        for config, only in order(index):
+            session.measure(stage, index, config, only)
+        for config in fit:
+            if config.under_test:
+                session.check_text(config, baseline)
+    session.launches_left = after
+    confirmation = Confirmation(session, stage, baseline, rivals)
+    _warn_if_short(confirmation)
+    return confirmation
+
+
+def _warn_if_short(confirmation: Confirmation) -> None:
+    session = confirmation.session
+    gains = [confirmation.gain(config) for config in confirmation.rivals if not session.is_out(config)]
+    if session.left_s <= 0 and any(gain is None or gain.interval() is None for gain in gains):
+        message = "The budget ran out before two rounds of confirmation, so no gain can be claimed."
+        fix = "Run again in a new folder with a larger --budget or fewer --tokens."
+        session.findings.append(Finding("budget-too-small", "warning", message, fix))

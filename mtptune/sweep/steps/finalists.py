@@ -1,0 +1,164 @@
+"""How a search or a grid ends: its best is tested at a full context, and confirmed."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.plan import Step
+from mtptune.sweep.measure.session import Session
+from mtptune.sweep.samples.sample import CONFIRM, CONTEXT
+from mtptune.sweep.samples.stats import level, pool, t_value
+from mtptune.sweep.steps import full_context
+from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, Rivals, confirm, round_cost_s
+from mtptune.sweep.steps.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, expected_noise
+
+FEWEST_ROUNDS = 3
+USUAL_ROUNDS = 4
+MOST_ROUNDS = 8
+CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation
+POWER = 1.28  # standard errors beyond the interval's edge, so that a gain is seen nine times in ten
+SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is
+LIKELY_TAIL = 0.15
+MOST_FINALISTS = 4
+MOST_SPECIALISTS = 2
+SPECIALIST_LEAD = 0.25  # on one workload; confirmation could not prove less
+
+STEPS = (
+    Step(CONTEXT, "the winner on a prompt that nearly fills its context", 1),
+    Step(CONFIRM, "the winner against the baseline, on fresh prompts", 2 * USUAL_ROUNDS),
+)
+
+
+def search_end_s(session: Session, baseline: Config, context_tokens: int) -> float:
+    """When searching must stop, to leave time for the full-context test and the confirmation."""
+    budget_s = session.limits.budget_s
+    confirm_s = min(2 * USUAL_ROUNDS * session.cost_s(baseline), CONFIRM_SHARE * budget_s)
+    return budget_s - confirm_s - full_context.reserve_s(session, baseline, context_tokens)
+
+
+def specialists(standings: Standings, winner: Config) -> dict[Config, list[str]]:
+    """Those that led the winner clearly on some workloads, the largest leads first."""
+    session = standings.session
+    field = [standings.reference, *standings.gains()]
+    leads = []
+    for workload in session.workloads.names:
+        gains = {config: gain.mean for config in field if (gain := standings.gain(config, workload))}
+        if winner in gains and len(session.workloads.names) > 1:
+            top = max(gains, key=lambda config: gains[config])
+            leads.append((gains[top] - gains[winner], workload, top))
+    chosen: dict[Config, list[str]] = {}
+    for lead, workload, config in sorted(leads, key=lambda item: -item[0]):
+        if lead >= SPECIALIST_LEAD and (config in chosen or len(chosen) < MOST_SPECIALISTS):
+            chosen.setdefault(config, []).append(workload)
+    return chosen
+
+
+def conclude(
+    session: Session,
+    baseline: Config,
+    finalists: Sequence[Config],
+    for_workloads: Mapping[Config, Sequence[str]],
+    context_tokens: int,
+    *,
+    keep_s: float = 0,
+) -> Confirmation:
+    """Confirm the first finalist that survives a full context, and the next if it fails on the way."""
+    outcome, after = Confirmation(session, CONFIRM, baseline, {}), session.launches_left
+    waiting = [
+        config for config in dict.fromkeys(finalists) if config != baseline and not session.is_out(config)
+    ]
+    for attempt, finalist in enumerate(waiting):
+        if (
+            sum(sample.stage == CONTEXT and sample.status != "skipped" for sample in session.samples)
+            >= MOST_FINALISTS
+        ):
+            break
+        spare_s = session.left_s - USUAL_ROUNDS * round_cost_s(session, baseline, {finalist: EVERY_WORKLOAD})
+        allowed_s = max(spare_s - keep_s, full_context.reserve_s(session, finalist, context_tokens))
+        session.launches_left = after + sum(step.launches for step in STEPS)
+        survived = full_context.survives(session, finalist, context_tokens, within_s=allowed_s)
+        session.launches_left = after
+        if not survived:
+            continue
+        rivals = _affordable(session, baseline, finalist, for_workloads, keep_s)
+        stage = f"{CONFIRM}-{attempt + 1}" if outcome.rivals else CONFIRM
+        outcome = _confirm_enough(session, stage, baseline, finalist, rivals, keep_s)
+        if rounds := _second_look(outcome, finalist):
+            outcome = confirm(session, baseline, rivals, rounds, stage=stage, keep_s=keep_s)
+        if not session.is_out(finalist):
+            break
+    try_recommended(outcome, context_tokens, keep_s)
+    return outcome
+
+
+def _affordable(
+    session: Session, baseline: Config, finalist: Config, others: Rivals, keep_s: float
+) -> Rivals:
+    rivals: dict[Config, Sequence[str]] = {finalist: EVERY_WORKLOAD}
+    for config, workloads in others.items():
+        more = {**rivals, config: workloads}
+        fits = (USUAL_ROUNDS - 1) * round_cost_s(session, baseline, more) <= session.left_s - keep_s
+        if fits and config not in (baseline, finalist) and not config.obstacle:
+            rivals = more
+    return rivals
+
+
+def _confirm_enough(
+    session: Session, stage: str, baseline: Config, finalist: Config, rivals: Rivals, keep_s: float
+) -> Confirmation:
+    """The rounds follow from the search's lead and from the noise, never from the gain that they show."""
+    mine, theirs = (
+        level((s for s in session.of(c) if s.timed), session.metric) for c in (finalist, baseline)
+    )
+    lead = mine.mean - theirs.mean if mine and theirs else 0
+    noise = SPECULATION_NOISE if finalist.settings.stages or baseline.settings.stages else SETTINGS_NOISE
+    rounds = _rounds(lead, expected_noise(session, noise))
+    while True:
+        outcome = confirm(session, baseline, rivals, rounds, stage=stage, keep_s=keep_s)
+        gain = outcome.gain(finalist)
+        if gain is None or len(gain.logs) < FEWEST_ROUNDS or session.is_out(finalist):
+            return outcome
+        # A short search sees little of the noise, and these rounds may have shown more.
+        seen = math.sqrt(pool([gain])[0])
+        if _rounds(lead, max(seen, expected_noise(session, noise))) <= rounds:
+            return outcome
+        rounds += 1
+
+
+def _second_look(outcome: Confirmation, finalist: Config) -> int | None:
+    """Twice the rounds, once, for a gain that is likely but unproved. Else the user keeps a slow baseline.
+
+    A second look is a second chance of a false claim; benchmarks/simulated.py counts them.
+    """
+    gain = outcome.gain(finalist)
+    if gain is None or outcome.session.is_out(finalist) or gain.verdict() != "no_difference":
+        return None
+    is_likely = gain.verdict(LIKELY_TAIL) == "faster" and gain.mean > SELECTION_BIAS
+    return 2 * len(gain.logs) if is_likely else None
+
+
+def _rounds(lead: float, spread: float) -> int:
+    """More rounds for a smaller lead, in logarithms, unless there is none at all."""
+    if lead < SELECTION_BIAS / 2:
+        return USUAL_ROUNDS
+    expected = lead - SELECTION_BIAS
+    counts = range(FEWEST_ROUNDS, MOST_ROUNDS)
+    return next(
+        (n for n in counts if (t_value(n - 1) + POWER) * spread / math.sqrt(n) <= expected), MOST_ROUNDS
+    )
+
+
+def try_recommended(outcome: Confirmation, context_tokens: int, keep_s: float = 0) -> None:
+    """A workload's own winner, or the baseline, is recommended too. One that fails gives way to the next."""
+    session, seen = outcome.session, set()
+    names = [None, *session.workloads.names]
+    while untested := [config for config in dict.fromkeys(map(outcome.best, names)) if config not in seen]:
+        config = untested[0]
+        seen.add(config)
+        spare_s = (session.left_s - keep_s) / len(untested)
+        if spare_s > full_context.expected_s(session, config, full_context.SHORTEST_TOKENS):
+            full_context.survives(session, config, context_tokens, within_s=spare_s)
+        if not session.is_out(config) and (
+            finding := full_context.shortfall(session, config, context_tokens)
+        ):
+            session.findings.append(finding)

@@ -1,0 +1,120 @@
+"""What in a run's samples should make the user doubt its figures."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import exp
+from operator import attrgetter
+from statistics import median
+
+from mtptune.core.findings import Finding, Severity
+from mtptune.sweep.runs.draft_curve import MODEL_DRAFTERS
+from mtptune.sweep.runs.result import Result
+from mtptune.sweep.samples.sample import Sample, grouped, known
+from mtptune.sweep.samples.stats import jitter, level
+from mtptune.sweep.steps.race import NOISY_JITTER
+
+BUSY_CORE_PERCENT = 30  # of one core; every decode step waits for its slowest thread
+BUSY_MACHINE_SHARE = 0.05
+BUSY_SAMPLE_SHARE = 0.15
+DRIFT_RATIO = 1.08
+VOID_SHARE = 0.25
+DEAD_ACCEPTANCE = 0.03
+SLOWER_START = 1.2
+
+_VOID_FIXES = {
+    "too_short": "Use prompts that draw longer answers.",
+    "loop": "Lower --tokens, or give your own sampling settings with --sampling.",
+    "too_long": "Raise the context, or shorten the prompts.",
+}
+
+
+def doubts(samples: list[Sample], machine_threads: int | None) -> list[Finding]:
+    timed = [sample for sample in samples if sample.timed]
+    checks = (
+        _other_load(timed, machine_threads),
+        _drift(timed),
+        _noise(timed),
+        _voids(samples),
+        _unmet(timed),
+        _dead(timed),
+    )
+    return [finding for check in checks for finding in check]
+
+
+def _other_load(timed: list[Sample], machine_threads: int | None) -> Iterator[Finding]:
+    limit = max(BUSY_CORE_PERCENT, 100 * BUSY_MACHINE_SHARE * (machine_threads or 1))
+    loads = known(timed, "other_cpu_percent")
+    busy = [load for load in loads if load > limit]
+    if len(busy) > BUSY_SAMPLE_SHARE * len(loads):
+        message = (
+            f"Other programs used about {median(busy) / 100:.1f} cores during {len(busy)} of "
+            f"{len(loads)} requests."
+        )
+        yield Finding("other-load", "warning", message, "Measure again when the machine is idle.")
+
+
+def _drift(timed: list[Sample]) -> Iterator[Finding]:
+    """Without speculation, speed hardly depends on the prompt, so any trend is the machine's."""
+    plain = grouped((s for s in timed if not s.drafted), attrgetter("config", "host")).values()
+    steady = [own for own in plain if own[0].settings.get("spec", "none") == "none"]
+    most_seen: list[Sample] = max(steady, key=len, default=[])
+    speeds = level(most_seen, attrgetter("decode_tps"))
+    if speeds is None or (half := len(speeds.logs) // 2) < 2:
+        return
+    early, late = speeds.logs[:half], speeds.logs[-half:]
+    change = exp(median(late) - median(early))
+    apart = max(early) < min(late) or max(late) < min(early)
+    if apart and not 1 / DRIFT_RATIO < change < DRIFT_RATIO:
+        message = (
+            f"One configuration ran {abs(change - 1):.0%} {'faster' if change > 1 else 'slower'} late in "
+            "the run than early. Gains come from neighbouring launches; the speeds are less sure."
+        )
+        yield Finding("drift", "warning", message, "Check cooling and power limits, or rest with --pause.")
+
+
+def _noise(timed: list[Sample]) -> Iterator[Finding]:
+    """Neighbours on a shared host take memory bandwidth without showing as CPU load."""
+    if (spread := jitter(timed)) > NOISY_JITTER:
+        message = f"Repeats of one configuration differ by about {spread:.0%}, which hides small gains."
+        yield Finding(
+            "noisy-machine", "warning", message, "Longer answers (--tokens) average more of it out."
+        )
+
+
+def _voids(samples: list[Sample]) -> Iterator[Finding]:
+    answered = [sample for sample in samples if sample.status in ("ok", "void")]
+    voids = [sample for sample in answered if sample.status == "void"]
+    if len(voids) > VOID_SHARE * len(answered):
+        reason = Counter(sample.reason for sample in voids).most_common(1)[0][0]
+        cause = next(sample.cause for sample in voids if sample.reason == reason)
+        message = f"{len(voids)} of {len(answered)} answers could not be timed. Most often: {cause}"
+        severity: Severity = "error" if len(voids) == len(answered) else "warning"
+        yield Finding("void-samples", severity, message, _VOID_FIXES.get(reason or ""))
+
+
+def _unmet(timed: list[Sample]) -> Iterator[Finding]:
+    labels = {name: sample.label for sample in reversed(timed) for name in sample.unmet}
+    for name, label in labels.items():
+        message = f"{name} was asked for in '{label}', but did not take effect."
+        yield Finding("setting-not-in-effect", "warning", message, "`mtptune check --run` says why.")
+
+
+def _dead(timed: list[Sample]) -> Iterator[Finding]:
+    for spec, own in grouped(timed, lambda sample: str(sample.settings.get("spec"))).items():
+        drafted, accepted = sum(known(own, "drafted")), sum(known(own, "accepted"))
+        if spec in MODEL_DRAFTERS and drafted > 200 and accepted < DEAD_ACCEPTANCE * drafted:
+            message = (
+                f"With spec={spec}, {accepted:.0f} of {drafted:.0f} drafts were accepted: that is a fault."
+            )
+            yield Finding("drafts-rejected", "warning", message, "Try another drafter or a newer build.")
+
+
+def trade_offs(result: Result) -> list[Finding]:
+    """A drafter has to read the prompt too, and a winner on decode speed can hide that."""
+    best_ms, baseline_ms = result.best.ttft_ms, result.baseline.ttft_ms
+    if not best_ms or not baseline_ms or best_ms < SLOWER_START * baseline_ms:
+        return []
+    message = (
+        f"The winner takes {best_ms / baseline_ms:.2f} times as long as the baseline to its first token."
+    )
+    return [Finding("slower-first-token", "note", message, "--objective latency weighs both.")]

@@ -1,0 +1,155 @@
+"""The configurations that a sweep may try for one model on one machine."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mtptune.flags.commands.argv import joined, split_flags
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.rendering import render
+from mtptune.flags.predict.memory import estimate_memory
+from mtptune.flags.propose.proposal import propose
+from mtptune.flags.rules.inert import inert_reason
+from mtptune.flags.rules.judge import hazards
+from mtptune.flags.tables.catalogue import role_of
+from mtptune.flags.tables.settings import LOOKUP_KINDS, Settings
+from mtptune.launch.builds.engine import Engine
+from mtptune.model.info import ModelInfo
+from mtptune.probe.profile import Profile
+from mtptune.sweep.measure.config import Config, describe, differences
+from mtptune.sweep.samples.sample import BASELINE
+
+_DRAFTER_SETTINGS = ("draft_p_min", "drafter_on", "drafter_threads")
+_MEMORY_HAZARDS = ("ram-short", "vram-short", "repack-memory", "mlock-limit")
+
+
+@dataclass
+class Space:
+    model: ModelInfo
+    draft: ModelInfo | None
+    profile: Profile
+    engines: Sequence[Engine]
+    fixed: Settings
+    typed_baseline: Config | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    prefix: tuple[str, ...] = ()  # the baseline's pinning, where no setting expresses it
+    _known: dict[str, Config] = field(default_factory=dict)
+    _built: dict[tuple[str, Settings], Config] = field(default_factory=dict)
+    _proposals: dict[tuple[str, Settings], Settings] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # One context for all, so that nothing wins, or fits, by reading less.
+        self.fixed = self.fixed.replace(ctx=self.proposed(self.engines[0]).ctx)
+        defaults = self._build(self.engines[0], self.fixed)
+        self.baseline = self.typed_baseline or replace(
+            defaults, id=BASELINE, label="engine defaults", under_test=frozenset(), obstacle=None
+        )
+        self._known[str(self.baseline.command)] = self.baseline
+
+    @property
+    def context_tokens(self) -> int:
+        """What one request may fill."""
+        assert self.fixed.ctx is not None
+        return self.fixed.ctx // (self.fixed.slots or 1)
+
+    def is_free(self, name: str) -> bool:
+        return name not in self.fixed.given()
+
+    def proposed(self, engine: Engine, **values: Any) -> Settings:
+        """The proposal around the user's fixed settings and `values`."""
+        return self.around(engine, self.fixed.replace(**(values | self.fixed.given())))
+
+    def around(self, engine: Engine, fixed: Settings) -> Settings:
+        if (key := (engine.name, fixed)) not in self._proposals:
+            self._proposals[key] = propose(
+                self.model, self.profile, engine.caps, draft=self.draft, fixed=fixed
+            ).settings
+        return self._proposals[key]
+
+    def plain(self, engine: Engine) -> Settings:
+        return self.proposed(engine, spec="none")
+
+    def config(self, engine: Engine, settings: Settings, label: str | None = None) -> Config:
+        """The same command is always the same configuration, whichever way the search came to it."""
+        if (key := (engine.name, settings)) not in self._built:
+            self._built[key] = self._build(engine, without_idle_drafting(settings), label)
+        built = self._built[key]
+        if built.obstacle:  # its command may have lost the very setting that stands in the way
+            return built
+        return self._known.setdefault(str(built.command), built)
+
+    def vary(self, config: Config, **changes: Any) -> Config:
+        # The flags in `extra` are the configuration's own: the baseline has more than its rivals inherit.
+        fixed = {name: value for name, value in self.fixed.given().items() if name != "extra"}
+        return self.config(engine_of(config), config.settings.replace(**(changes | fixed)))
+
+    def with_speculation(self, config: Config, spec: str | None, **changes: Any) -> Config:
+        """`config` with another kind of speculation, and the room that the proposal makes for its drafter."""
+        engine = engine_of(config)
+        wanted = self.proposed(engine, spec=spec or "none")
+        present = self.proposed(engine, spec=config.settings.spec or "none")
+        kind = {"spec": spec or "none", "ngram_match": config.settings.ngram_match or wanted.ngram_match}
+        changes = differences(wanted, present) | kind | changes
+        if wanted.stages != config.settings.stages:  # options for one kind of drafter mean nothing to another
+            groups = split_flags(config.settings.extra, engine.caps)
+            changes["extra"] = joined(group for group in groups if role_of(group[0]) != "drafting")
+        return self.vary(config, **changes)
+
+    def is_inert(self, name: str, config: Config) -> bool:
+        return bool(inert_reason(name, config.settings, self.model, self.profile, engine_of(config).caps))
+
+    def _build(self, engine: Engine, settings: Settings, label: str | None = None) -> Config:
+        rendered = render(
+            settings,
+            engine.caps,
+            model=str(self.model.path),
+            draft=str(self.draft.path) if self.draft else None,
+            program=str(engine.path),
+            model_info=self.model,
+        )
+        own: Command = rendered.command
+        command = replace(own, env=self.env, prefix=own.prefix or self.prefix)
+        changed = differences(settings, self.plain(engine))
+        unchanged = "proposal" if settings.stages else "proposal, no speculation"
+        name = label or describe({k: v for k, v in changed.items() if v is not None}) or unchanged
+        refused = [f.message for f in rendered.findings if f.id == "unsupported-setting"]
+        digest = hashlib.sha256(ascii((str(command), refused)).encode()).hexdigest()
+        return Config(
+            id=f"c{digest[:8]}",
+            label=f"{engine.name}: {name}" if len(self.engines) > 1 else name,
+            engine=engine,
+            command=command,
+            settings=settings,
+            model=str(self.model.path),
+            under_test=frozenset({"spec", *changed}),
+            obstacle=refused[0] if refused else self._obstacle(engine, settings),
+        )
+
+    def _obstacle(self, engine: Engine, settings: Settings) -> str | None:
+        for finding in hazards(settings, self.model, self.profile, engine.caps, self.draft):
+            if finding.severity == "error" and finding.id not in _MEMORY_HAZARDS:
+                return finding.message
+        mine, proposal = (
+            estimate_memory(self.model, one, self.profile, engine.caps, self.draft)
+            for one in (settings, self.plain(engine))
+        )
+        # Where even the proposal seems not to fit, the estimate cannot choose, and launches have to.
+        if mine.fits is False and proposal.fits is not False:
+            return "By the estimate it does not fit in memory."
+        return None
+
+
+def engine_of(config: Config) -> Engine:
+    assert config.engine is not None, "only a running server has no engine, and it is never varied"
+    return config.engine
+
+
+def without_idle_drafting(settings: Settings) -> Settings:
+    if "ngram" not in settings.stages:
+        settings = settings.replace(ngram_match=None)
+    if not settings.stages:
+        return settings.replace(**dict.fromkeys(("draft_len", *_DRAFTER_SETTINGS)))
+    if all(stage.startswith(LOOKUP_KINDS) for stage in settings.stages):
+        return settings.replace(**dict.fromkeys(_DRAFTER_SETTINGS))
+    return settings

@@ -1,0 +1,75 @@
+"""A grid: every combination that the user listed gets a launch, and those in contention get more."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from mtptune.core.findings import Finding
+from mtptune.sweep.measure.config import Config, describe
+from mtptune.sweep.measure.plan import Step
+from mtptune.sweep.measure.session import Session
+from mtptune.sweep.runs.result import Result
+from mtptune.sweep.steps import concurrency, finalists, full_context
+from mtptune.sweep.steps.baseline import working_baseline
+from mtptune.sweep.steps.race import MOST_SURVIVORS, SETTINGS_NOISE, SPECULATION_NOISE, race
+from mtptune.sweep.steps.space import Space, without_idle_drafting
+
+STAGE = "grid"
+
+
+@dataclass
+class Grid:
+    space: Space
+    values: Mapping[str, Sequence[Any]]
+    crowds: Sequence[int] = ()
+
+    @cached_property
+    def configs(self) -> list[Config]:
+        """Settings that the grid does not name are the proposal's."""
+        configs = []
+        for engine, combination in product(self.space.engines, product(*self.values.values())):
+            point = dict(zip(self.values, combination, strict=True))
+            asked = self.space.fixed.replace(**point)
+            settings = without_idle_drafting(self.space.around(engine, asked).replace(**point))
+            label = describe(
+                {k: v for k, v in point.items() if v is None or getattr(settings, k) is not None}
+            )
+            configs.append(self.space.config(engine, settings, label or None))
+        distinct = list(dict.fromkeys(configs))
+        # In the file's order, a drift would pass for the effect of the first setting.
+        random.Random(0).shuffle(distinct)
+        return distinct
+
+    def plan(self) -> list[Step]:
+        count = len(self.configs)
+        tries = f"the baseline and {count} configurations of {', '.join(self.values)}"
+        again = min(MOST_SURVIVORS, count // 2)
+        return [Step(STAGE, tries, 1 + count + again), *finalists.STEPS, *concurrency.plan(self.crowds)]
+
+    def run(self, session: Session) -> Result:
+        session.launches_left = sum(step.launches for step in self.plan()[1:])
+        baseline = working_baseline(session, STAGE, [self.space.baseline, *self.configs])
+        keep_s = concurrency.reserve_s(session, self.crowds)
+        # The largest in the grid; a prompt is cut to what its own server holds.
+        tokens = max(config.settings.ctx or self.space.context_tokens for config in self.configs)
+        # The grid is what was asked for, so it may use half of what a search would hold back.
+        end_s = (finalists.search_end_s(session, baseline, tokens) + session.limits.budget_s) / 2 - keep_s
+        drafts = any(config.settings.stages for config in self.configs)
+        noise = SPECULATION_NOISE if drafts else SETTINGS_NOISE
+        standings = race(session, STAGE, baseline, [self.configs], until_s=end_s, noise=noise)
+        if missed := [config for config in self.configs if not session.of(config)]:
+            message = f"The budget ended before {len(missed)} of the {len(self.configs)} configurations."
+            session.findings.append(Finding("budget-cut-search", "warning", message, "Raise --budget."))
+        ranking = standings.ranking(self.configs)
+        best_first = [config for config in ranking if config != baseline]
+        specialists = finalists.specialists(standings, best_first[0]) if best_first else {}
+        session.launches_left = sum(step.launches for step in concurrency.plan(self.crowds))
+        outcome = finalists.conclude(session, baseline, best_first, specialists, tokens, keep_s=keep_s)
+        return Result(
+            **outcome.fields(),
+            context_tested_tokens=full_context.tested_tokens(session, outcome.best()),
+            concurrency=concurrency.compare(session, self.space, [outcome.best(), *ranking], self.crowds),
+        )

@@ -1,0 +1,1 @@
+"""The default strategy. The rest of mtptune knows only `strategy.Search`."""

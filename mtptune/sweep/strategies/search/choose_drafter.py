@@ -1,0 +1,103 @@
+"""Choosing the speculation to race: measure a few draft lengths, and predict the rest."""
+
+from mtptune.flags.rules.inert import spec_kinds
+from mtptune.sweep.measure.config import Ask, Config, Trial
+from mtptune.sweep.measure.session import Session
+from mtptune.sweep.runs.draft_curve import MODEL_DRAFTERS, best_length, curves, passes
+from mtptune.sweep.samples.sample import known
+from mtptune.sweep.steps.space import Space, engine_of
+
+STAGE = "lengths"
+# Draft length and threshold. Two lengths give the cost of a pass as a line.
+LADDER = ((2, 0.0), (6, 0.0))
+THRESHOLD = (8, 0.75)  # a rung too, where that takes no launch of its own
+UNCUT_SHARE = 0.8  # of the full length; an answer's last drafts are shorter anyway
+HOPELESS_GAIN = 0.9  # a drafter predicted below this on its best workload is not tried again
+
+
+def kinds(space: Space, plain: Config) -> list[str]:
+    if not space.is_free("spec"):
+        return [space.fixed.spec] if space.fixed.spec and space.fixed.stages else []
+    return spec_kinds(space.model, space.draft, engine_of(plain).caps)
+
+
+def expected_launches(space: Space, plain: Config) -> int:
+    alone = [kind for kind in kinds(space, plain) if "+" not in kind]
+    ladder = 1 if engine_of(plain).caps.per_request_draft else len(LADDER)
+    return sum(ladder + 2 if kind in MODEL_DRAFTERS else 1 for kind in alone)
+
+
+def rivals(
+    session: Session, space: Space, plain: Config, *, until_s: float
+) -> tuple[list[Config], list[Config]]:
+    """Those to race, the most promising first; and those to race instead if a chain among them fails.
+
+    N-grams cost nothing where they find no match, so a drafter is tried behind them rather than alone.
+    """
+    allowed = kinds(space, plain)
+    firsts, variants, unchained = [], [], []
+    for kind in allowed:
+        if kind.rpartition("+")[2] in allowed and "+" in kind:
+            continue
+        start = space.with_speculation(plain, kind)
+        if kind not in MODEL_DRAFTERS or start.obstacle:
+            firsts.append(start)
+            continue
+        rungs = _climb(session, space, start, until_s)
+        if all(map(session.is_out, rungs)):
+            continue
+        alone = _predicted(session, space, start)
+        tried = alone
+        if f"ngram+{kind}" in allowed:
+            tried = [_behind_ngrams(space, config) for config in alone]
+            unchained += alone
+        firsts += tried[:1]
+        variants += tried[1:]
+    return firsts + variants, unchained
+
+
+def _behind_ngrams(space: Space, config: Config) -> Config:
+    settings = config.settings
+    return space.with_speculation(
+        config, f"ngram+{settings.spec}", draft_len=settings.draft_len, draft_p_min=settings.draft_p_min
+    )
+
+
+def _climb(session: Session, space: Space, start: Config, until_s: float) -> list[Config]:
+    """Time the ladder: in one launch where a request can set its own draft, else one for each rung."""
+    shared = engine_of(start).caps.per_request_draft
+    points = (*LADDER, THRESHOLD) if shared else LADDER
+    rungs = list(dict.fromkeys(space.vary(start, draft_len=k, draft_p_min=p) for k, p in points))
+    if len(rungs) < len(LADDER) or session.spent_s + len(LADDER) * session.cost_s() > until_s:
+        return [start]
+    stage = f"{STAGE}-{start.settings.spec}"
+    session.screen(stage)
+    # No process may see a prompt twice, so a short prompt file spreads the rungs over more launches.
+    width = session.workloads.distinct_sets if shared else 1
+    for first in range(0, len(rungs), width):
+        batch = rungs[first : first + width]
+        asks = [Ask(rung, p) for i, rung in enumerate(batch) for p in session.prompts(stage, i)]
+        # The longest draft, because recurrent models refuse a request for more than the launch allowed.
+        launched = max(batch, key=lambda rung: rung.settings.draft_len or 0)
+        session.run(Trial(stage, 0, launched, tuple(asks)))
+    return rungs
+
+
+def _predicted(session: Session, space: Space, start: Config) -> list[Config]:
+    """The best fixed length for the mix, and long drafts that a threshold cuts short."""
+    own = [
+        c for c in curves(session.samples) if (c.engine, c.spec) == (start.engine_name, start.settings.spec)
+    ]
+    length = best_length(own)
+    if length and max(point.gain for curve in own for point in curve.predicted) < HOPELESS_GAIN:
+        return []
+    fixed = space.vary(start, draft_len=length, draft_p_min=0.0) if length else start
+    cut = space.vary(start, draft_len=THRESHOLD[0], draft_p_min=THRESHOLD[1])
+    return [fixed] if cut == fixed or _cuts_nothing(session, cut) else [fixed, cut]
+
+
+def _cuts_nothing(session: Session, config: Config) -> bool:
+    """ik takes a threshold for a draft model, but gives its likeliest token a probability of 1."""
+    timed = [sample for sample in session.of(config) if sample.timed]
+    longest = sum(map(passes, timed)) * (config.settings.draft_len or 0)
+    return bool(timed) and sum(known(timed, "drafted")) >= UNCUT_SHARE * longest
