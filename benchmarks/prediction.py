@@ -21,6 +21,7 @@ from mtptune.demo.models import SAMPLES, sample_model
 from mtptune.flags.predict.speculation import speedup, token_acceptance
 from mtptune.flags.predict.speed import READ_SHARE_OF_PEAK, VERIFY_DENSE, VERIFY_MOE, cpu_share
 from mtptune.flags.propose.proposal import propose
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import inspect_engine
 from mtptune.launch.process.resource_monitor import Sampler
@@ -76,7 +77,7 @@ def measure(engine_path, names):
         for _, (name, model) in product(range(LAUNCHES), models.items()):
             profile = probe_machine()  # on a shared host, bandwidth changes from minute to minute
             proposal = propose(
-                model, profile, engine.caps, fixed=Settings(spec="none"), program=str(engine.path)
+                Setup(engine.caps, model, profile), fixed=Settings(spec="none"), program=str(engine.path)
             )
             measured = launch_tps(proposal, model, engine.caps, folder)
             pairs[name].append((profile.memory.read_gbs, proposal.speed.decode_tps, measured))

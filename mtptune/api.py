@@ -14,10 +14,11 @@ import pandas as pd
 from pydantic import ValidationError
 
 from mtptune.core.errors import InputError, MtptuneError
+from mtptune.flags.drafter_match import read_with_drafter
 from mtptune.flags.propose import proposal as proposing
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.registry import find_capabilities
-from mtptune.model.reader import read_with_drafter
 from mtptune.probe import profile as profiles
 from mtptune.probe.machine import probe_machine, resolve_profile
 from mtptune.sweep.runs import folder as runs
@@ -80,7 +81,7 @@ def propose(
     fixed = Settings.from_values(settings or {})
     target, drafter = read_with_drafter(Path(model), None if draft is None else Path(draft))
     caps, program = find_capabilities(None if engine is None else os.fspath(engine))
-    made = proposing.propose(target, _machine(profile), caps, draft=drafter, fixed=fixed, program=program)
+    made = proposing.propose(Setup(caps, target, _machine(profile), drafter), fixed, program)
     return cast(Proposal, json.loads(json.dumps(made.to_json())))
 
 

@@ -15,10 +15,12 @@ from mtptune.core.files import home
 from mtptune.core.findings import Finding, merge_findings
 from mtptune.core.progress import Progress, silent
 from mtptune.core.secrets import is_secret
-from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
+from mtptune.flags.capabilities import Capabilities, of_dialect
 from mtptune.flags.commands.argv import Flags, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.quoting import write_command
+from mtptune.flags.setup import Setup
+from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.launch.builds.registry import find_capabilities, find_engine, list_engines, merit
@@ -101,10 +103,7 @@ def check_command(
     model, draft = (_read_file(pasted, flag, caps, findings) for flag in ("-m", "-md"))
     result = review(
         pasted.command,
-        caps,
-        model=model,
-        draft=draft,
-        profile=_machine(profile, pasted),
+        Setup(caps, model, _machine(profile, pasted), draft),
         program=program,
         unresolved=pasted.unresolved,
         elsewhere=model is None and profile is None,

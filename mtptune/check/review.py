@@ -4,17 +4,19 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from mtptune.check.verdicts import consequences, devices, drafting, rules, spelling
+from mtptune.check.verdicts import drafting, spelling
 from mtptune.check.verdicts.case import Case, Item, Verdict
+from mtptune.check.verdicts.explain import explain, explain_overrides, judge_unheard
 from mtptune.check.verdicts.file_name import read_name
+from mtptune.check.verdicts.rulings import pin_idle, pin_rulings
+from mtptune.check.verdicts.surroundings import advise, judge_unread_model
 from mtptune.core.findings import Finding, merge_findings
-from mtptune.flags.capabilities import Capabilities, of_dialect
+from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags
 from mtptune.flags.commands.command import Command
-from mtptune.flags.tables.catalogue import canonical, looks_like_flag, meanings, plain
+from mtptune.flags.setup import Setup
+from mtptune.flags.tables.catalogue import canonical, looks_like_flag, meanings
 from mtptune.flags.tables.settings import Settings
-from mtptune.model.info import ModelInfo
-from mtptune.probe.profile import Profile
 
 
 class FlagReview(NamedTuple):
@@ -45,24 +47,22 @@ class Review:
 
 def review(
     command: Command,
-    caps: Capabilities,
+    setup: Setup,
     *,
-    model: ModelInfo | None = None,
-    draft: ModelInfo | None = None,
-    profile: Profile | None = None,
     program: str | None = None,
     unresolved: frozenset[str] = frozenset(),
     elsewhere: bool = False,
 ) -> Review:
-    """Review `command`, which may be written for any dialect, for the build `caps`.
+    """Review `command`, which may be written for any dialect, for the build of `setup`.
 
     `program` goes in the corrected command. `unresolved` holds the words whose value is not known.
-    With `elsewhere` the command may be meant for another machine: `profile` still decides the verdicts,
+    With `elsewhere` the command may be meant for another machine: this one still decides the verdicts,
     but nothing is corrected to suit it.
     """
+    caps = setup.build
     items = [Item(words, [words]) for words in split_flags(command.args, caps)]
     hints = read_name(Flags(item.typed for item in items).value("-m"))
-    case = Case(command, caps, items, hints, model, draft, profile, unresolved, elsewhere)
+    case = Case(command, setup, items, hints, unresolved, elsewhere)
 
     spelling.tidy_words(case)
     stages = drafting.translate_speculation(case)
@@ -71,18 +71,13 @@ def review(
     spelling.translate_flags(case)
     refused = [item for item in items if item.verdict in ("renamed", "rejected")]
 
-    rules.judge_repeats(case)
-    rules.judge_other_programs(case)
-    drafting.judge_speculation(case, stages)
-    devices.judge_devices(case)
-    rules.judge_settings(case)
-    rules.judge_attention(case)
-    rules.judge_host(case)
-    found = consequences.judge_hazards(case)
-    consequences.judge_unread_model(case)
-    rules.judge_the_rest(case)
-    rules.advise(case)
-
+    judge_unheard(case)
+    ruled = pin_rulings(case)
+    explain_overrides(case)
+    pin_idle(case)
+    judge_unread_model(case)
+    explain(case)
+    advise(case)
     refused += [item for item in items if item.verdict == "rejected" and item not in refused]
     server = replace(command, program=program or _server_for(case))
     return Review(
@@ -91,7 +86,7 @@ def review(
             FlagReview(_as_typed(i), i.typed, i.verdict or "unknown", _reason(i)) for i in items if i.typed
         ],
         command=replace(server, args=joined(group for item in items for group in item.corrected)),
-        findings=merge_findings(_summary(refused, case), found, case.findings),
+        findings=merge_findings(_summary(refused, case), ruled, case.findings),
         asked=replace(server, args=joined(_asked(case))),
         settings=case.settings,
     )
@@ -102,7 +97,7 @@ def guess_family(command: Command) -> str | None:
     votes = {"ik": int("ik_llama" in command.program.lower().replace("-", "_")), "mainline": 0}
     for word, *values in split_flags(command.args, of_dialect("ik")):
         found = [flag for flag in meanings(word) if flag.role != "terminal"]
-        families = {name.partition("-")[0] for flag in found for name in flag.spellings[plain(word)]}
+        families = {family for flag in found for family in flag.families(word)}
         if canonical(word) in ("--fused-moe", "--offload-only-active-experts", "--warmup-batch"):
             families = {"ik"}
         elif canonical(word) in ("--draft-max", "--draft-min"):

@@ -14,12 +14,14 @@ from mtptune.flags.commands.argv import Flags, joined, split_flags, without_addr
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.wrappers import only_pins, program_name, split_prefix
+from mtptune.flags.drafter_match import read_with_drafter
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import canonical
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, inspect_engine
 from mtptune.launch.builds.registry import find_engine, list_engines
 from mtptune.model.info import ModelInfo
-from mtptune.model.reader import read_with_drafter
+from mtptune.probe.profile import Profile
 
 _ADDRESS_VARIABLES = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_SSL")
 
@@ -37,6 +39,9 @@ class Typed:
     @property
     def temperature(self) -> str | None:
         return Flags(split_flags(self.command.args, self.engine.caps)).value("--temp")
+
+    def setup(self, machine: Profile | None = None) -> Setup:
+        return Setup(self.engine.caps, self.model, machine, self.draft, self.command.env)
 
     @property
     def settings(self) -> Settings:
@@ -96,9 +101,7 @@ def _own_engine(command: Command, spare: str | None) -> Engine:
 
 def _accepted(typed: Typed) -> Typed:
     """A command from an older build or the other engine is measured in this build's spelling."""
-    reviewed = review(
-        typed.command, typed.engine.caps, model=typed.model, draft=typed.draft, program=typed.command.program
-    )
+    reviewed = review(typed.command, typed.setup(), program=typed.command.program)
     refused = [flag.flag for flag in reviewed.flags if flag.verdict in ("rejected", "renamed")]
     if not refused:
         return typed

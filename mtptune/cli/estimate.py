@@ -58,10 +58,11 @@ def command(
     from mtptune.cli.output import print_json
     from mtptune.cli.plan_view import print_forecast
     from mtptune.core.errors import InputError
+    from mtptune.flags.drafter_match import read_with_drafter
     from mtptune.flags.propose.estimate import Figures, forecast_figures, forecast_model
+    from mtptune.flags.setup import Setup
     from mtptune.flags.tables.settings import Settings
     from mtptune.launch.builds.registry import find_capabilities
-    from mtptune.model.reader import read_with_drafter
     from mtptune.probe.machine import resolve_profile
 
     figures = Figures.from_options(**{name: arguments[name] for name in Figures.model_fields})
@@ -69,7 +70,7 @@ def command(
         fixed = Settings.from_assignments(assignments or ())
         target, drafter = read_with_drafter(model, draft)
         caps, _ = find_capabilities(engine)
-        forecast = forecast_model(target, resolve_profile(profile), caps, figures, draft=drafter, fixed=fixed)
+        forecast = forecast_model(Setup(caps, target, resolve_profile(profile), drafter), figures, fixed)
     elif draft or assignments:
         raise InputError("--draft and --set need a model.", "Name a GGUF file.")
     else:

@@ -7,13 +7,13 @@ from mtptune.cli.output import out, print_findings, print_line
 from mtptune.core.findings import Finding
 from mtptune.core.printable import printable
 from mtptune.core.text import MIB
+from mtptune.core.units import size_text
 from mtptune.flags.predict.memory import Memory
 from mtptune.flags.predict.speculation import Speculation
 from mtptune.flags.predict.speed import Speed
 from mtptune.flags.propose.estimate import Costs, Forecast
 from mtptune.flags.propose.gpu import DrafterPlace
 from mtptune.flags.propose.proposal import Proposal
-from mtptune.flags.setup import size_text
 from mtptune.report.widgets import table
 
 _FITS = {True: "yes", False: "no", None: "unknown"}

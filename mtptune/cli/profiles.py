@@ -40,9 +40,10 @@ def show(
     """Check a profile and show it."""
     from mtptune.cli.output import print_json
     from mtptune.cli.profile_view import print_profile
+    from mtptune.flags.tables.settings import TABLE
     from mtptune.probe.profile_files import load_profile, profile_text
 
-    profile = load_profile(name)
+    profile = load_profile(name, TABLE)
     if as_json or context.obj:
         print_json(profile.to_json())
     elif as_yaml:

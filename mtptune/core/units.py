@@ -1,4 +1,4 @@
-"""Durations, sizes and lists as people type them in options."""
+"""Durations, sizes and lists as people type and read them."""
 
 import re
 
@@ -50,3 +50,9 @@ def clock(seconds: float) -> str:
         return f"{seconds:.0f} s"
     minutes = round(seconds / 60)
     return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def size_text(mib: float) -> str:
+    if mib >= 1024:
+        return f"{mib / 1024:,.1f} GiB"
+    return f"{mib:.0f} MiB" if mib >= 10 else f"{mib:.2g} MiB"

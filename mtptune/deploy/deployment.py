@@ -13,14 +13,16 @@ from mtptune.deploy.winner import MODEL_FLAGS, Winner, engine_record, read_winne
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.commands.argv import Flags, joined, split_flags
 from mtptune.flags.commands.command import Command
+from mtptune.flags.drafter_match import read_with_drafter
 from mtptune.flags.propose.proposal import propose
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import role_of
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, engine_findings, inspect_engine
 from mtptune.launch.builds.registry import find_engine
 from mtptune.launch.server.serve import with_engine_args
 from mtptune.launch.trust import reach
-from mtptune.model.reader import read_model, read_with_drafter
+from mtptune.model.reader import read_model
 from mtptune.probe.machine import current_profile, probe_machine
 from mtptune.probe.match import differences
 from mtptune.sweep.runs.folder import load_run
@@ -41,7 +43,7 @@ def of_model(
 ) -> Deployment:
     model, drafter = read_with_drafter(path, draft)
     build, profile = find_engine(engine), current_profile()
-    proposal = propose(model, profile, build.caps, draft=drafter, fixed=fixed, program=str(build.path))
+    proposal = propose(Setup(build.caps, model, profile, drafter), fixed, str(build.path))
     return Deployment(
         with_engine_args(proposal.command, args),
         build.caps,

@@ -8,10 +8,11 @@ from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
-from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
+from mtptune.flags.capabilities import Capabilities, of_dialect
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.tables.catalogue import canonical
+from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.launch.trust import check_environment, check_program, is_tuning, split_prefix
 from mtptune.sweep.runs.folder import RESULT, Run
 from mtptune.sweep.runs.header import Header

@@ -7,23 +7,8 @@ from functools import cache
 
 from mtptune.core.errors import InputError
 from mtptune.flags.tables.catalogue import all_flags, lookup, plain
-
-DIALECTS = ("ik", "ik-june", "mainline-9222", "mainline")
-
-_NGRAM_TYPES = ("ngram-mod", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
-_SPEC_TYPES = {
-    "ik": ("draft", "mtp", "dflash", "dspark", *_NGRAM_TYPES, "suffix"),
-    "ik-june": ("draft", "mtp", *_NGRAM_TYPES, "suffix"),
-    "mainline-9222": ("draft", "mtp", "eagle3", *_NGRAM_TYPES),
-    "mainline": ("draft", "mtp", "eagle3", "dflash", "dspark", "dflash2", "lilicorr", *_NGRAM_TYPES),
-}
-
-# ik parses these although its help leaves them out: some always, the rest in a build without a GPU.
-_UNLISTED_IN_IK = (
-    "--gpu-layers", "--gpu-layers-draft", "--split-mode", "--tensor-split", "--device", "--device-draft",
-    "--main-gpu", "--max-gpu", "--offload-policy", "--no-offload-only-active-experts", "--alias", "--peg",
-    "--fused-delta-net", "--rope-cache", "--swa-compress",
-)  # fmt: skip
+from mtptune.flags.tables.dialects import DIALECTS, Dialect
+from mtptune.flags.tables.drafters import DrafterKind
 
 _NAME = r"--?[A-Za-z][\w.-]*"
 # The option column starts within ten characters of the margin; descriptions are indented much further.
@@ -42,13 +27,20 @@ class Capabilities:
     from_binary: bool = False
 
     @property
-    def family(self) -> str:
-        return self.dialect.partition("-")[0]
+    def traits(self) -> Dialect:
+        return DIALECTS[self.dialect]
 
     @property
-    def per_request_draft(self) -> bool:
-        """A request can set its own draft length and threshold."""
-        return self.family == "ik"
+    def family(self) -> str:
+        return self.traits.family
+
+    @property
+    def keeps_snapshots_in_ram(self) -> bool:
+        """It can, for the snapshots of recurrent state to which a rejected draft rolls back."""
+        return self.traits.saves_whole_states or self.has("--cpu-mtp")
+
+    def runs(self, kind: DrafterKind) -> bool:
+        return (kind.listed_as or kind.name) in self.spec_types and kind.name not in self.traits.idle_drafters
 
     def has(self, flag: str) -> bool:
         """Whether the build accepts this very spelling."""
@@ -68,7 +60,7 @@ def of_dialect(name: str) -> Capabilities:
     return Capabilities(
         dialect=name,
         options=frozenset(word for word, _ in spelled),
-        spec_types=_SPEC_TYPES[name],
+        spec_types=DIALECTS[name].drafters,
         valued=frozenset(word for word, flag in spelled if flag.value_count),
     )
 
@@ -84,14 +76,16 @@ def from_help(
             "Give the path of llama-server from llama.cpp or ik_llama.cpp.",
         )
     spec_help = entries["--spec-type"].text if "--spec-type" in entries else ""
-    dialect = _dialect(entries, spec_help)
+    marked = (row for row in DIALECTS.values() if all(re.search(mark, text) for mark in row.help_marks))
+    dialect = max(marked, key=lambda row: len(row.help_marks))
     options = set(entries)
-    if dialect.startswith("ik"):
+    if dialect.unlisted_flags:
         if gpu is None and "--gpu-layers" not in options:
             gpu = False
-        options |= _ik_spellings(options, dialect)
+        present = (f for f in all_flags() if f.name in dialect.unlisted_flags or entries.keys() & f.spellings)
+        options |= {word for flag in present for word in flag.spelled_in(dialect.name)}
     return Capabilities(
-        dialect=dialect,
+        dialect=dialect.name,
         options=frozenset(options),
         spec_types=_spec_types(spec_help, dialect, options),
         gpu=gpu,
@@ -120,28 +114,16 @@ def _entries(text: str) -> Iterator[_Entry]:
             yield _Entry(tuple(re.findall(_NAME, match["names"])), bool(match["hint"]), block)
 
 
-def _dialect(options: Iterable[str], spec_help: str) -> str:
-    if "--run-time-repack" in options:
-        return "ik" if "k=v" in spec_help.partition("\n")[0] else "ik-june"
-    return "mainline" if "--load-mode" in options else "mainline-9222"
-
-
-def _ik_spellings(listed: set[str], dialect: str) -> set[str]:
-    """ik's help shows only some of each flag's spellings."""
-    present = [flag for flag in all_flags() if flag.name in _UNLISTED_IN_IK or listed & flag.spellings.keys()]
-    return {word for flag in present for word in flag.spelled_in(dialect)}
-
-
 def neutral_spec_name(name: str) -> str:
     """Mainline's draft-mtp is ik's mtp, and its draft-simple is ik's draft."""
     name = name.replace("_", "-")
     return "draft" if name == "draft-simple" else name.removeprefix("draft-")
 
 
-def _spec_types(spec_help: str, dialect: str, options: set[str]) -> tuple[str, ...]:
+def _spec_types(spec_help: str, dialect: Dialect, options: set[str]) -> tuple[str, ...]:
     listing = re.search(r"\bnone((?:\s*[,|]\s*[\w-]+)+)", spec_help)
     names = [neutral_spec_name(name) for name in re.findall(r"[\w-]+", listing[1])] if listing else []
-    if dialect != "ik" and "--model-draft" in options:
+    if dialect.inline_stages != "always" and "--model-draft" in options:
         names.append("draft")  # older builds draft whenever they are given a file
     if "--multi-token-prediction" in options:
         names.append("mtp")

@@ -1,15 +1,13 @@
 """What the engine will really use: the settings, its own defaults, and the flags in `extra`."""
 
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import partial
 
-from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.commands.argv import Flags
+from mtptune.flags.tables.dialects import Dialect
 from mtptune.flags.tables.settings import Settings
 from mtptune.model.info import ModelInfo
 
-IK_MLA_ARCHS = frozenset({"deepseek2", "glm-dsa", "mistral4", "bailingmoe3"})
-DEFAULT_BATCH = 2048  # of both engines
-DEFAULT_UBATCH = 512
 NO_FLASH_ATTN_ARCHS = frozenset({"grok", "openpangu"})
 
 
@@ -34,54 +32,20 @@ class Effective:
         return self.ctx if self.shared_cache or self.ctx is None else self.ctx // self.slots
 
 
-def extra_values(settings: Settings, *flags: str) -> list[str]:
-    """The word after each use of one of `flags` among the passed-through flags."""
-    return [value for word, value in pairwise(settings.extra) if _spelled(word) in flags]
-
-
-def has_extra(settings: Settings, *flags: str) -> bool:
-    return any(_spelled(word) in flags for word in settings.extra)
-
-
-def _spelled(word: str) -> str:
-    return word.replace("_", "-") if word.startswith("--") else word
-
-
-def with_overrides(model: ModelInfo, settings: Settings) -> ModelInfo:
-    """The model as the engine sees it after `--override-kv KEY=int:N`."""
-    changes = {}
-    for value in extra_values(settings, "--override-kv"):
-        for rule in value.split(","):
-            key, _, number = rule.partition("=int:")
-            if number.isdecimal() and len(number) < 10 and not key.endswith(".block_count"):
-                changes[key] = int(number)
-    return replace(model, metadata={**model.metadata, **changes}) if changes else model
-
-
-def drafter_needs_whole_batch(settings: Settings, caps: Capabilities) -> bool:
-    """ik hands a draft model the prompt as one batch, and aborts if the batch size is smaller."""
-    return caps.family == "ik" and "draft" in settings.stages
-
-
-def effective(settings: Settings, model: ModelInfo | None, caps: Capabilities) -> Effective:
-    ik = caps.family == "ik"
-    batch = settings.batch or DEFAULT_BATCH
-    k_types = [settings.kv_type or "f16", *extra_values(settings, "-ctk", "--cache-type-k")]
-    v_types = [settings.kv_type or "f16", *extra_values(settings, "-ctv", "--cache-type-v")]
-    unified = settings.slots is None or has_extra(settings, "-kvu", "--kv-unified")
-    repack = not ik if settings.repack is None else settings.repack
+def effective(settings: Settings, extra: Flags, model: ModelInfo | None, dialect: Dialect) -> Effective:
+    value = partial(settings.or_default, dialect=dialect)
     return Effective(
         ctx=settings.ctx or (model.context_length if model else None),
-        slots=settings.slots or (1 if ik else 4),
-        shared_cache=not ik and unified,
-        batch=batch,
-        ubatch=min(settings.ubatch or DEFAULT_UBATCH, batch),
-        k_type=k_types[-1],
-        v_type=v_types[-1],
-        flash_attn=settings.flash_attn is not False and not (model and model.arch in NO_FLASH_ATTN_ARCHS),
-        mla=3 if settings.mla is None else settings.mla,
-        compact_window=has_extra(settings, "--swa-compress") if ik else not has_extra(settings, "--swa-full"),
-        mmap=settings.mmap is not False and not (ik and repack),
-        repack=repack,
-        draft_len=settings.draft_len or (3 if caps.dialect == "mainline" else 16),
+        slots=value("slots"),
+        shared_cache=dialect.shares_cache and (settings.slots is None or "-kvu" in extra),
+        batch=value("batch"),
+        ubatch=min(value("ubatch"), value("batch")),
+        k_type=extra.value("-ctk") or value("kv_type"),
+        v_type=extra.value("-ctv") or value("kv_type"),
+        flash_attn=value("flash_attn") and not (model and model.arch in NO_FLASH_ATTN_ARCHS),
+        mla=value("mla"),
+        compact_window="--swa-full" not in extra if dialect.compacts_window else "--swa-compress" in extra,
+        mmap=value("mmap") and not (dialect.rewrites_in_place and value("repack")),
+        repack=value("repack"),
+        draft_len=value("draft_len"),
     )

@@ -14,8 +14,6 @@ from mtptune.model.tensor_types import BOTH, BY_NAME
 
 # Drafters that read the target's hidden state, and have no life of their own.
 ASSISTANT_ARCHS = frozenset({"gemma4-assistant", "gemma4_mtp"})
-# Architecture: the kind of speculation that such a file is made for.
-SPECIAL_DRAFTERS = {"dflash": "dflash", "dflash-draft": "dflash", "eagle3": "eagle3"}
 
 # Tables of which a token reads one row.
 _LOOKUPS = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mtptune.core.errors import InputError
-from mtptune.model.drafter import check_drafter
 from mtptune.model.header import MAGIC, DamagedError, Header, TruncatedError, read_header
 from mtptune.model.info import ModelInfo, Tensor
 from mtptune.model.tensor_types import tensor_type
@@ -44,14 +43,6 @@ def read_model(path: str | Path) -> ModelInfo:
     model = ModelInfo(path, size_bytes, digest.hexdigest()[:32], tuple(tensors), metadata, tokens)
     _check_model(model)
     return model
-
-
-def read_with_drafter(model: Path, draft: Path | None) -> tuple[ModelInfo, ModelInfo | None]:
-    """A model, and a drafter that is known to suit it."""
-    target, drafter = read_model(model), read_model(draft) if draft else None
-    if drafter:
-        check_drafter(target, drafter)
-    return target, drafter
 
 
 def _read_file(path: Path) -> _File:

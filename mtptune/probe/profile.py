@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Final, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 from mtptune.core.findings import Finding
 from mtptune.probe.cpulist import MAX_CPUS, parse_list
@@ -14,13 +22,6 @@ Isa = Literal[
     "neon", "dotprod", "i8mm", "sve",
 ]  # fmt: skip
 ISA_NAMES: tuple[str, ...] = get_args(Isa)
-
-# Every setting but `extra`, which holds raw flags.
-SharedSetting = Literal[
-    "threads", "batch_threads", "ctx", "batch", "ubatch", "slots", "gpu_layers", "cpu_moe", "merge_up_gate",
-    "mlock", "mmap", "repack", "flash_attn", "mla", "kv_type", "kv_offload", "numa", "numa_node", "spec",
-    "draft_len", "draft_p_min", "ngram_match", "drafter_on", "drafter_threads",
-]  # fmt: skip
 
 # Other spellings that people copy from /proc/cpuinfo or a data sheet.
 _ISA_ALIASES = {
@@ -66,8 +67,9 @@ def _known_isa(name: str) -> str:
     return name
 
 
-def _known_setting(name: str) -> str:
-    if name not in get_args(SharedSetting):
+def _known_setting(name: str, info: ValidationInfo) -> str:
+    """A reader that is going to use the settings hands in their names."""
+    if name == "extra" or not name.isidentifier() or (info.context and name not in info.context):
         raise ValueError("a profile holds only named settings, never raw flags or programs")
     return name
 

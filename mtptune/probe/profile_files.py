@@ -3,6 +3,7 @@
 import os
 import re
 import reprlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, get_args
 
@@ -25,7 +26,7 @@ def bundled_profiles() -> list[Profile]:
     return [read_profile(path) for path in _bundled_paths().values()]
 
 
-def load_profile(name_or_file: str) -> Profile:
+def load_profile(name_or_file: str, settings: Collection[str] = ()) -> Profile:
     """A file if there is one of that name, else a bundled profile. Raises InputError."""
     bundled, path = _bundled_paths(), Path(name_or_file)
     name = name_or_file.lower().removesuffix(".yaml")
@@ -33,15 +34,16 @@ def load_profile(name_or_file: str) -> Profile:
     if not is_file and name in bundled:
         return read_profile(bundled[name])
     if is_file or path.suffix in (".yaml", ".yml", ".json") or path.name != name_or_file:
-        return read_profile(path)
+        return read_profile(path, settings)
     raise InputError(f"There is no profile or file named '{name_or_file}'.", suggest(name, bundled))
 
 
-def read_profile(path: Path) -> Profile:
+def read_profile(path: Path, settings: Collection[str] = ()) -> Profile:
+    """With `settings`, its results may hold only those."""
     file = read_yaml(path, "profile")
     _check_format(file)
     try:
-        profile = Profile.model_validate(file.data)
+        profile = Profile.model_validate(file.data, context=settings)
     except ValidationError as error:
         raise _explain(file, error.errors()[0]) from error
     _check_counts(file, profile)

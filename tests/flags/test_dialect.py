@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 
 from mtptune.check.readers.shell import parse_command
 from mtptune.core.errors import InputError
-from mtptune.flags.capabilities import DIALECTS, from_help, of_dialect
+from mtptune.flags.capabilities import from_help, of_dialect
 from mtptune.flags.commands.argv import split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.rendering import render
 from mtptune.flags.commands.roles import depends_on, is_about_speed
 from mtptune.flags.tables.catalogue import all_flags, canonical
+from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.flags.tables.settings import KvType, Settings
 from mtptune.launch.server.server import Server
 from mtptune.model.reader import read_model
@@ -172,7 +173,7 @@ def help_text(*lines):
     return "\n".join(("-m,    --model FNAME      the model", "-c,    --ctx-size N       the context", *lines))
 
 
-def test_failure_kind_17_a_flag_that_is_listed_as_removed_or_only_mentioned_is_absent():
+def test_a_flag_that_is_listed_as_removed_or_only_mentioned_is_absent():
     caps = from_help(
         help_text(
             "--draft, --draft-max N                  the argument has been",
@@ -215,11 +216,11 @@ def test_other_programs_help_is_refused(text):
         (NEW, "--spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0.0"),
     ],
 )
-def test_failure_kind_17_each_dialect_spells_mtp_its_own_way(caps, expected):
+def test_each_dialect_spells_mtp_its_own_way(caps, expected):
     assert words(caps, spec="mtp", draft_len=3, draft_p_min=0) == expected
 
 
-def test_failure_kind_04_a_draft_file_comes_with_its_type_and_only_with_it():
+def test_a_draft_file_comes_with_its_type_and_only_with_it():
     assert words(IK, draft="d", spec="draft") == "-md d --spec-type draft"
     assert words(NEW, draft="d", spec="draft") == "-md d --spec-type draft-simple"
     assert words(JUNE, draft="d", spec="draft") == "-md d"

@@ -16,7 +16,7 @@ from mtptune.flags.tables.settings import Settings
 from mtptune.probe.profile import Profile
 from mtptune.probe.profile_files import save_profile
 from tests.support.gguf_files import DENSE_8B, HYBRID_MTP_27B, MOE_30B, write_model
-from tests.support.planning import IK, machine, model
+from tests.support.planning import IK, candidate, machine, model
 
 KEYS = {"ceiling_tps", "decode_tps", "tokens_per_pass", "speedup", "cost_per_million"}
 DENSE = model(**DENSE_8B)
@@ -125,16 +125,16 @@ def test_a_model_gets_each_placement(estimate, planned):
 
 
 def test_a_filled_context_is_read_too():
-    empty, full = (estimate_speed(DENSE, Settings(), machine(), IK, filled=n) for n in (0, 8192))
+    empty, full = (estimate_speed(candidate(DENSE, Settings(), machine(), IK), filled=n) for n in (0, 8192))
     assert full.gb_per_token - empty.gb_per_token == pytest.approx(8192 * 128 * 1024 / 1e9)
 
 
 def test_what_slows_the_likely_speed_leaves_the_ceiling():
-    base = estimate_speed(DENSE, Settings(), machine(), IK)
+    base = estimate_speed(candidate(DENSE, Settings(), machine(), IK))
     for slower in (
-        estimate_speed(DENSE, Settings(threads=2), machine(), IK),
-        estimate_speed(DENSE, Settings(), machine(nodes=2), IK),
-        estimate_speed(DENSE, Settings(), machine(), replace(IK, isa=())),
+        estimate_speed(candidate(DENSE, Settings(threads=2), machine(), IK)),
+        estimate_speed(candidate(DENSE, Settings(), machine(nodes=2), IK)),
+        estimate_speed(candidate(DENSE, Settings(), machine(), replace(IK, isa=()))),
     ):
         assert slower.ceiling_tps == base.ceiling_tps and slower.decode_tps < base.decode_tps
 
@@ -142,12 +142,12 @@ def test_what_slows_the_likely_speed_leaves_the_ceiling():
 def test_experts_in_ram_are_the_only_part_read_from_it():
     moe = model(**MOE_30B)
     experts = sum(tensor.size_bytes for tensor in moe.tensors if tensor.is_expert) / 16 / 1e9
-    speed = estimate_speed(moe, Settings(cpu_moe="all"), machine(vram_gib=[8]), IK)
+    speed = estimate_speed(candidate(moe, Settings(cpu_moe="all"), machine(vram_gib=[8]), IK))
     assert 1 / speed.ceiling_tps == pytest.approx(experts / 60 + (moe.bytes_per_token / 1e9 - experts) / 900)
 
 
 def test_unknown_bandwidth_gives_no_speed():
-    speed = estimate_speed(DENSE, Settings(), Profile(), IK)
+    speed = estimate_speed(candidate(DENSE, Settings(), Profile(), IK))
     assert (speed.ceiling_tps, speed.decode_tps) == (None, None) and "unknown" in speed.basis
 
 

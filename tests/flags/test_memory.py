@@ -9,14 +9,16 @@ from mtptune.flags.predict.placement import place
 from mtptune.flags.tables.settings import Settings
 from tests.conftest import SHARED
 from tests.support.gguf_files import DENSE_8B, HYBRID_MTP_27B, MOE_30B
-from tests.support.planning import IK, MAINLINE, from_parts, machine, model
+from tests.support.planning import IK, MAINLINE, candidate, from_parts, machine, model
 
 REPORTS = SHARED / "field" / "memory.yaml"
 CASES = yaml.safe_load(REPORTS.read_text()) if REPORTS.exists() else []
 
 
 def memory(model, caps=MAINLINE, profile=None, draft=None, **values):
-    return estimate_memory(model, Settings(**{"slots": 1} | values), profile or machine(), caps, draft)
+    return estimate_memory(
+        candidate(model, Settings(**{"slots": 1} | values), profile or machine(), caps, draft)
+    )
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
@@ -35,7 +37,7 @@ def test_cache_size_matches_published_logs(case):
     caps = of_dialect(case["engine"])
     if "2025" in case["name"]:  # the help of such a build has no --spec-type
         caps = replace(caps, options=caps.options - {"--spec-type"})
-    found = estimate_memory(from_parts(case["metadata"]), settings, None, caps)
+    found = estimate_memory(candidate(from_parts(case["metadata"]), settings, None, caps))
     assert found.kv_mib == pytest.approx(reported["kv_mib"], abs=0.01)
     assert found.state_mib == pytest.approx(reported.get("recurrent_mib", 0), abs=0.01)
 
@@ -82,7 +84,7 @@ def test_the_engines_count_layers_and_experts_from_different_ends():
     moe, gpu = model(experts=8), machine(vram_gib=[24])
 
     def in_ram(caps, **values):
-        host = place(moe, Settings(**values), gpu, caps).host
+        host = place(candidate(moe, Settings(**values), gpu, caps)).host
         return {t.layer for t in host if t.is_expert}, "output.weight" in {t.name for t in host}
 
     assert in_ram(IK, gpu_layers=2) == ({0, 1}, True)

@@ -5,15 +5,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError
-from mtptune.flags.capabilities import DIALECTS, of_dialect
+from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.predict.memory import estimate_memory
 from mtptune.flags.propose.proposal import propose
-from mtptune.flags.rules.inert import inert_reason, spec_kinds
+from mtptune.flags.rules.drafting import spec_kinds
+from mtptune.flags.rules.judge import idle_reason
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import looks_like_flag
+from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.flags.tables.settings import Settings
 from mtptune.probe.profile import Profile
 from tests.support.gguf_files import DENSE_8B, DENSE_70B, HYBRID_MTP_27B, MLA_16B, MOE_30B
-from tests.support.planning import IK, MAINLINE, head_only, machine, model
+from tests.support.planning import IK, MAINLINE, candidate, head_only, machine, model
 
 DENSE, HUGE, MOE, HYBRID, MLA = (model(**s) for s in (DENSE_8B, DENSE_70B, MOE_30B, HYBRID_MTP_27B, MLA_16B))
 MACHINES = {
@@ -27,7 +30,7 @@ MACHINES = {
 
 
 def proposal(model, profile, caps=IK, draft=None, **fixed):
-    return propose(model, profile, caps, draft=draft, fixed=Settings(**fixed))
+    return propose(Setup(caps, model, profile, draft), Settings(**fixed))
 
 
 def chosen(*args, **fixed):
@@ -39,12 +42,12 @@ def chosen(*args, **fixed):
 def test_every_setting_is_explained_and_none_is_inert_or_rejected(dialect, name):
     caps, profile = of_dialect(dialect), MACHINES[name]
     for each in (DENSE, MOE, HYBRID, MLA):
-        result = propose(each, profile, caps)
+        result = propose(Setup(caps, each, profile))
         settings = result.settings
         assert result.reasons.keys() == settings.given().keys()
         assert {*result.reasons, *result.left_out, "extra"} == set(Settings.model_fields)
         assert all(caps.has(word) for word in result.command.args if looks_like_flag(word))
-        inert = {key for key in result.reasons if inert_reason(key, settings, each, profile, caps)}
+        inert = {key for key in result.reasons if idle_reason(key, candidate(each, settings, profile, caps))}
         assert inert <= {"draft_p_min"}  # always passed, so that a longer draft keeps it
         assert not [finding for finding in result.findings if finding.severity == "error"]
         assert (settings.ctx, settings.slots, settings.kv_type) == (8192, 1, None)
@@ -101,7 +104,7 @@ def test_as_much_as_fits_goes_on_the_gpu(caps):
     gpu = machine(vram_gib=[12])
 
     def fits(each, settings):
-        return estimate_memory(each, settings, gpu, caps).vram_mib <= 11 * 1024
+        return estimate_memory(candidate(each, settings, gpu, caps)).vram_mib <= 11 * 1024
 
     assert chosen(DENSE, gpu, caps).gpu_layers == 33
     dense = chosen(HUGE, gpu, caps)
@@ -179,15 +182,17 @@ def test_ik_gets_a_small_batch_for_mtp_with_a_large_vocabulary():
 
 def test_spec_kinds_depend_on_the_build():
     glm, old = model(arch="glm4moe", mtp=1), of_dialect("mainline-9222")
-    assert spec_kinds(glm, model(), IK) == ["mtp", "draft", "ngram", "ngram+mtp", "ngram+draft"]
-    assert spec_kinds(glm, None, old) == ["ngram"]
+    assert spec_kinds(Setup(IK, glm, draft=model())) == ["mtp", "draft", "ngram", "ngram+mtp", "ngram+draft"]
+    assert spec_kinds(Setup(old, glm, draft=None)) == ["ngram"]
     gemma, assistant = model(arch="gemma4"), model(arch="gemma4-assistant")
-    assert ["mtp" in spec_kinds(gemma, assistant, caps) for caps in (IK, MAINLINE, old)] == [
+    assert ["mtp" in spec_kinds(Setup(caps, gemma, draft=assistant)) for caps in (IK, MAINLINE, old)] == [
         True,
         True,
         False,
     ]
-    assert ["eagle3" in spec_kinds(DENSE, model(arch="eagle3"), caps) for caps in (MAINLINE, old)] == [
+    assert [
+        "eagle3" in spec_kinds(Setup(caps, DENSE, draft=model(arch="eagle3"))) for caps in (MAINLINE, old)
+    ] == [
         True,
         False,
     ]
@@ -251,9 +256,9 @@ def test_unified_memory_gains_nothing_from_cpu_drafting():
     ],
 )
 def test_inert_settings(name, values, reason):
-    assert reason in inert_reason(name, Settings(**values), DENSE, machine(), IK)
+    assert reason in idle_reason(name, candidate(DENSE, Settings(**values), machine(), IK))
 
 
 def test_without_facts_nothing_is_called_inert():
     names = ("gpu_layers", "cpu_moe", "kv_offload", "mla", "merge_up_gate", "repack", "numa", "drafter_on")
-    assert {inert_reason(name, Settings(spec="mtp"), None, None, IK) for name in names} == {None}
+    assert {idle_reason(name, candidate(None, Settings(spec="mtp"), None, IK)) for name in names} == {None}

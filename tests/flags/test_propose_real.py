@@ -3,6 +3,7 @@
 import pytest
 
 from mtptune.flags.propose.proposal import propose
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import inspect_engine
 from mtptune.launch.server.server import Server
@@ -18,10 +19,7 @@ def engine(server_path):
 
 def launch(engine, path, tmp_path, draft=None, **fixed):
     proposal = propose(
-        read_model(path),
-        machine(cores=1),
-        engine.caps,
-        draft=draft and read_model(draft),
+        Setup(engine.caps, read_model(path), machine(cores=1), draft and read_model(draft)),
         fixed=Settings(**fixed),
         program=str(engine.path),
     )
@@ -92,7 +90,7 @@ def write_blank_gemma(path, tokens):
 def test_sizes_for_a_sliding_window_model(engine, mtp_model, tmp_path, slots):
     model = read_model(write_blank_gemma(tmp_path / "gemma.gguf", read_model(mtp_model).tokens))
     proposal = propose(
-        model, machine(cores=1), engine.caps, fixed=Settings(slots=slots), program=str(engine.path)
+        Setup(engine.caps, model, machine(cores=1)), Settings(slots=slots), program=str(engine.path)
     )
     with Server(proposal.command, engine.caps, tmp_path / "server.log") as server:
         assert proposal.memory.kv_mib == pytest.approx(server.facts()["kv_mib"], rel=0.01)

@@ -68,7 +68,7 @@ def test_real_drafts_are_accepted_and_ik_takes_a_length_per_request(real, ask, e
         answer, short = ask(server), ask(server, draft_len=1)
         assert server.client.drafted == answer.drafted + short.drafted
     assert 0 < answer.accepted <= answer.drafted
-    if engine.caps.per_request_draft:
+    if engine.caps.traits.per_request_draft:
         assert [sum(column) for column in zip(*answer.by_position, strict=True)] == [
             answer.drafted,
             answer.accepted,

@@ -29,14 +29,14 @@ def failure_of(server):
     return caught.value.failure
 
 
-def test_failure_kind_02_a_drafter_with_another_vocabulary(real, engine, small_model):
+def test_a_drafter_with_another_vocabulary_is_named(real, engine, small_model):
     kind = "draft" if engine.caps.family == "ik" else "draft-simple"
     with real("-md", small_model, "--spec-type", kind) as server:
         pass
     assert "draft-vocabulary" in findings(server.log_text())
 
 
-def test_failure_kind_03_mtp_with_two_slots_drafts_or_is_explained(real, ask, engine, mtp_flags):
+def test_mtp_with_two_slots_drafts_or_is_explained(real, ask, engine, mtp_flags):
     server = real(*mtp_flags, "-np", "2")
     if engine.caps.family == "ik":
         assert "-np 1" in failure_of(server).fix
@@ -46,13 +46,13 @@ def test_failure_kind_03_mtp_with_two_slots_drafts_or_is_explained(real, ask, en
             assert verdicts(server.effects(Settings(spec="mtp"))) == {"spec": True}
 
 
-def test_failure_kind_03_a_dropped_mtp_stage_is_not_in_effect():
+def test_a_dropped_mtp_stage_is_not_in_effect():
     text = "MTP is not supported with parallel slots yet, removing the MTP stage\nmodel loaded"
     assert verdicts(effects(Settings(spec="mtp"), read_log(text))) == {"spec": False}
     assert "spec-not-in-effect" in findings(text)
 
 
-def test_failure_kind_04_a_drafter_that_never_drafts(serve, fake, ask):
+def test_a_drafter_that_never_drafts_is_not_in_effect(serve, fake, ask):
     with serve(fake("no_drafts", args=("--spec-type", "draft"))) as server:
         assert verdicts(server.effects(Settings(spec="draft"))) == {"spec": None}
         ask(server)
@@ -65,7 +65,7 @@ def test_failure_kind_04_a_drafter_that_never_drafts(serve, fake, ask):
     )
 
 
-def test_failure_kind_05_acceptance_near_zero_is_a_fault(field_log):
+def test_acceptance_near_zero_is_a_fault(field_log):
     assert (
         "1 of 633"
         in findings("draft acceptance = 0.00158 ( 1 accepted / 633 generated)")[
@@ -76,11 +76,11 @@ def test_failure_kind_05_acceptance_near_zero_is_a_fault(field_log):
     assert "few-drafts" in findings(field_log("mainline-hybrid-mtp-two-contexts"))
 
 
-def test_failure_kind_07_mtp_on_a_file_without_a_head(real, mtp_flags, small_model):
+def test_mtp_on_a_file_without_a_head_is_explained(real, mtp_flags, small_model):
     assert failure_of(real("-m", small_model, *mtp_flags)).code == "mtp_head_missing"
 
 
-def test_failure_kind_09_a_failed_mlock_is_not_out_of_memory(field_log):
+def test_a_failed_mlock_is_not_out_of_memory(field_log):
     text = field_log("mainline-mlock-failed-mtp-quiet")
     assert diagnose(text) is None
     assert "mlock-not-in-effect" in findings(text)
@@ -90,7 +90,7 @@ def test_failure_kind_09_a_failed_mlock_is_not_out_of_memory(field_log):
 
 @pytest.mark.skipif(not shutil.which("prlimit"), reason="needs prlimit")
 @pytest.mark.parametrize("enough", [False, True])
-def test_failure_kind_09_mlock_on_a_real_server_follows_the_limit(real, engine, mtp_model, enough):
+def test_mlock_on_a_real_server_follows_the_limit(real, engine, mtp_model, enough):
     size, is_root = mtp_model.stat().st_size, os.geteuid() == 0
     # Root may lock any amount unless it gives that right up.
     prefix = ["setpriv", "--bounding-set=-ipc_lock"] if is_root and not enough else []
@@ -102,7 +102,7 @@ def test_failure_kind_09_mlock_on_a_real_server_follows_the_limit(real, engine, 
         assert verdicts(server.effects(Settings(mlock=True))) == {"mlock": enough}
 
 
-def test_failure_kind_10_out_of_vram_at_load_names_the_first_error(field_log):
+def test_out_of_vram_at_load_names_the_first_error(field_log):
     absurd = diagnose(field_log("ik-oom-at-load-two-gpus"), -6)
     assert absurd.kind == "out_of_memory"
     assert "device 0" in absurd.cause and "360,757 MiB" in absurd.cause
@@ -111,12 +111,12 @@ def test_failure_kind_10_out_of_vram_at_load_names_the_first_error(field_log):
 
 
 @pytest.mark.skipif(not shutil.which("prlimit"), reason="needs prlimit")
-def test_failure_kind_10_a_real_server_out_of_ram(real):
+def test_a_real_server_out_of_ram_is_explained(real):
     failure = failure_of(real("-c", 1 << 24, prefix=["prlimit", f"--as={4 << 30}"]))
     assert (failure.kind, failure.code) == ("out_of_memory", "host_oom_at_load")
 
 
-def test_failure_kind_11_out_of_vram_at_the_first_long_prompt(serve, fake, ask):
+def test_out_of_vram_at_the_first_long_prompt_is_explained(serve, fake, ask):
     with serve(fake("oom_on_long_prompt")) as server:
         ask(server)
         with pytest.raises(ServerError) as caught:
@@ -126,11 +126,11 @@ def test_failure_kind_11_out_of_vram_at_the_first_long_prompt(serve, fake, ask):
     assert "Long prompts" in failure.fix
 
 
-def test_failure_kind_12_repacking_keeps_a_second_copy(field_log):
+def test_repacking_keeps_a_second_copy(field_log):
     assert "1,513 MiB" in findings(field_log("mainline-cpu-repack"))["repack-second-copy"].message
 
 
-def test_failure_kind_14_slots_divide_the_context(real):
+def test_slots_divide_the_context(real):
     with real("-np", "2", "--no-context-shift") as server:
         assert server.client.context_size() == 512
         with pytest.raises(ServerError) as caught:
@@ -139,24 +139,24 @@ def test_failure_kind_14_slots_divide_the_context(real):
     assert "each request gets 512" in findings(server.log_text())["slots-share-context"].message
 
 
-def test_failure_kind_14_a_context_that_cannot_shift(field_log):
+def test_a_context_that_cannot_shift_is_explained(field_log):
     failure = diagnose(field_log("ik-context-shift-abort"))
     assert failure.kind == "context_full"
     assert "-np" in failure.fix
 
 
-def test_failure_kind_15_a_quantized_v_cache_without_flash_attention(real):
+def test_a_quantized_v_cache_without_flash_attention_is_explained(real):
     failure = failure_of(real("-fa", "off", "-ctv", "q8_0"))
     assert failure.code == "quantized_v_needs_flash_attn"
     assert "not the Python package" in failure.fix
 
 
-def test_failure_kind_15_flash_attention_that_was_forced_off_is_not_advised(field_log):
+def test_flash_attention_that_was_forced_off_is_not_advised(field_log):
     fix = diagnose(field_log("mainline-flash-attn-forced-off")).fix
     assert "-ctv f16" in fix and "-fa on" not in fix
 
 
-def test_failure_kind_16_features_that_the_engine_turned_off(field_log):
+def test_features_that_the_engine_turned_off_are_named(field_log):
     facts = read_log(field_log("ik-cpu-only-build-assert"))
     asked = Settings(threads=64, ctx=8192, gpu_layers=99, repack=True, flash_attn=True, mla=3, kv_type="q8_0")
     off = {finding.id.removesuffix("-not-in-effect") for finding in effect_findings(effects(asked, facts))}
@@ -165,7 +165,7 @@ def test_failure_kind_16_features_that_the_engine_turned_off(field_log):
     assert set(verdicts(effects(Settings(gpu_layers=99, mla=3, kv_type="q8_0"), on_gpus)).values()) == {True}
 
 
-def test_failure_kind_16_asked_for_beside_in_effect_on_a_real_server(real, engine):
+def test_asked_for_beside_in_effect_on_a_real_server(real, engine):
     is_ik = engine.caps.family == "ik"
     own = ("-rtr", "-mla", "2", "-muge") if is_ik else ("--no-repack",)
     asked = Settings(threads=1, ctx=1000, batch=64, ubatch=128, gpu_layers=99, repack=True, flash_attn=False)
@@ -181,18 +181,18 @@ def test_failure_kind_16_asked_for_beside_in_effect_on_a_real_server(real, engin
 @pytest.mark.parametrize(
     "args", [("-fmoe",), ("--draft-max", "3"), ("-fa", "--metrics"), ("-ot", "a=NOWHERE")]
 )
-def test_failure_kind_17_a_flag_that_the_build_rejects_is_named(real, args):
+def test_a_flag_that_the_build_rejects_is_named(real, args):
     server = real(*args)
     assert failure_of(server).kind == "rejected_flag"
     assert server.facts()["flag"] == args[0]
 
 
 @pytest.mark.parametrize("args", [("-t", "many"), ("--spec-type", "unheard-of"), ("-ctk", "q3_0")])
-def test_failure_kind_17_a_value_that_the_build_rejects(real, args):
+def test_a_value_that_the_build_rejects_is_explained(real, args):
     assert failure_of(real(*args)).kind == "rejected_flag"
 
 
-def test_failure_kind_17_a_bare_flag_is_blamed_and_not_the_word_it_swallowed(field_log):
+def test_a_bare_flag_is_blamed_and_not_the_word_it_swallowed(field_log):
     failure = diagnose(field_log("mainline-bare-flash-attn-flag"), 1)
     assert failure.cause.startswith("The engine rejected --flash-attn")
     assert "-fa on" in failure.fix
@@ -207,7 +207,7 @@ def test_failure_kind_17_a_bare_flag_is_blamed_and_not_the_word_it_swallowed(fie
         ("echo 'x: error while loading shared libraries: libcudart.so.12'; exit 127", "libcudart.so.12"),
     ],
 )
-def test_failure_kind_26_a_binary_that_does_not_suit_the_machine(tmp_path, script, named):
+def test_a_binary_that_does_not_suit_the_machine_is_explained(tmp_path, script, named):
     path = tmp_path / "llama-server"
     path.write_text(f"#!/bin/sh\nulimit -c 0\n{script}\n")
     path.chmod(0o755)
@@ -215,20 +215,20 @@ def test_failure_kind_26_a_binary_that_does_not_suit_the_machine(tmp_path, scrip
         inspect_engine(path)
 
 
-def test_failure_kind_27_a_quiet_log_means_unknown(field_log):
+def test_a_quiet_log_means_unknown(field_log):
     text = field_log("mainline-mlock-failed-mtp-quiet")
     asked = Settings(gpu_layers=99, repack=True, flash_attn=True, kv_type="f16", ctx=264960)
     assert set(verdicts(effects(asked, read_log(text))).values()) == {None}
     assert "-lv 4" in findings(text)["log-too-quiet"].fix
 
 
-def test_failure_kind_27_errors_that_the_engine_got_past_are_no_failure():
+def test_errors_that_the_engine_got_past_are_no_failure():
     pinned = "ggml_cuda_host_malloc: failed to allocate 9000.00 MiB of pinned memory: out of memory"
     retried = "cudaMalloc failed: out of memory\ncompute buffer allocation failed, retrying without pipeline"
     assert diagnose(pinned) is diagnose(retried) is diagnose("error loading model\nmodel loaded") is None
 
 
-def test_failure_kind_27_our_own_launch_is_not_quiet(real):
+def test_our_own_launch_is_not_quiet(real):
     with real() as server:
         assert server.facts()["kv_mib"] > 0
         assert "log-too-quiet" not in findings(server.log_text())

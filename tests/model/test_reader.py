@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from mtptune.core.errors import InputError
 from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.propose.proposal import propose
+from mtptune.flags.setup import Setup
 from mtptune.model.reader import read_model
 from tests.support.gguf_files import (
     DENSE_70B,
@@ -224,7 +225,7 @@ def read_and_plan(path):
         assert error.cause and error.fix
         return
     for dialect in ("ik", "mainline"):
-        assert propose(model, machine(vram_gib=[1.001]), of_dialect(dialect)).to_json()["argv"]
+        assert propose(Setup(of_dialect(dialect), model, machine(vram_gib=[1.001]))).to_json()["argv"]
 
 
 @settings(reuses_folder, max_examples=150)

@@ -2,7 +2,6 @@ import getpass
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import yaml
@@ -10,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError
-from mtptune.flags.tables.settings import Settings
 from mtptune.probe.match import SIMILAR, differences, distance
-from mtptune.probe.profile import Cpu, SharedSetting
+from mtptune.probe.profile import Cpu
 from mtptune.probe.profile_files import bundled_profiles, load_profile, profile_text
 from tests.support.machines import dmidecode_text, linux_files, write_files
 
@@ -141,8 +139,11 @@ def test_usable_counts_follow_an_edited_cpu():
     assert Cpu(cores=4, threads=8, usable_threads=56, usable_cores=28).usable_threads == 8
 
 
-def test_shared_results_take_every_setting_but_raw_flags():
-    assert set(get_args(SharedSetting)) == set(Settings.model_fields) - {"extra"}
+def test_a_shared_result_with_an_unknown_setting_is_refused_by_its_line(cli, tmp_path):
+    (tmp_path / "p.yaml").write_text(TYPED + RESULT + "      thraeds: 4\n")
+    outcome = cli("profiles", "show", tmp_path / "p.yaml")
+    assert outcome.code == 2
+    assert "line 20: 'thraeds' is not allowed" in " ".join(outcome.err.split())
 
 
 def test_bundled_profiles(cli):

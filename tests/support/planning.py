@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.capabilities import of_dialect
+from mtptune.flags.setup import Setup
 from mtptune.model.info import ModelInfo, Tensor
 from mtptune.model.tensor_types import BY_NAME
 from mtptune.probe.profile import Profile
@@ -59,3 +61,7 @@ def machine(*, cores=8, ram_gib=64, nodes=1, vram_gib=(), unified=False, cpu=Non
             "gpus": [{"name": "Chip", "unified": True, "peak_gbs": 400}] if unified else gpus,
         }
     )
+
+
+def candidate(model, settings, machine, build, draft=None):
+    return Candidate(Setup(build, model, machine, draft), settings)

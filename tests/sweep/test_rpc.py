@@ -7,6 +7,7 @@ import pytest
 
 from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.propose.proposal import propose
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.server.address import free_port
 from mtptune.model.reader import read_model
@@ -62,10 +63,10 @@ def test_only_what_this_machine_has_no_room_for_goes_to_the_others(tmp_path, dia
     model = read_model(write_model(tmp_path / "m.gguf", layers=16))
     roomy = load_profile("xeon-e5-2680v4")
     caps, fixed = of_dialect(dialect), REMOTE.replace(ctx=512)
-    alone = propose(model, roomy, caps, fixed=Settings(ctx=512, repack=False))
+    alone = propose(Setup(caps, model, roomy), Settings(ctx=512, repack=False))
     short_gib = (alone.memory.ram_mib - alone.memory.weights_mib / 2) / 0.9 / 1024
     small = roomy.model_copy(update={"memory": roomy.memory.model_copy(update={"limit_gib": short_gib})})
-    whole, split = (propose(model, profile, caps, fixed=fixed) for profile in (roomy, small))
+    whole, split = (propose(Setup(caps, model, profile), fixed) for profile in (roomy, small))
     assert 0 < split.settings.gpu_layers < whole.settings.gpu_layers == 17
     assert has(split.command.argv, *REMOTE.extra)
     assert (split.speed.decode_tps, split.memory.fits_ram, split.memory.fits) == (None, True, None)

@@ -63,7 +63,7 @@ def test_it_stops_long_before_a_generous_budget(space):
     assert session.spent_s < 3 * 3600
 
 
-def test_failure_kind_06_no_process_sees_a_prompt_twice_and_confirmation_sees_new_ones(space):
+def test_no_process_sees_a_prompt_twice_and_confirmation_sees_new_ones(space):
     runner = SimulatedRunner(DRAFTS_WELL, 2)
     Search(space).run(session_for(runner))
     asked = [(trial.stage, [ask.prompt.id for ask in trial.asks]) for trial in runner.trials]

@@ -93,7 +93,7 @@ def test_only_an_early_fork_is_a_divergence():
     assert not diverges_early("The ti", PROSE)
 
 
-def test_failure_kind_25_other_load_and_drift_are_reported():
+def test_other_load_and_drift_are_reported():
     def ids(samples):
         return [finding.id for finding in doubts(samples, 8)]
 

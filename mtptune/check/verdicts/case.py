@@ -6,16 +6,14 @@ from typing import Literal
 
 from mtptune.check.verdicts.file_name import NameHints
 from mtptune.core.findings import Finding, Severity
-from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import Flags, Words, joined
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.wrappers import program_name
-from mtptune.flags.setup import no_gpu_reason
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import Flag, canonical, lookup
 from mtptune.flags.tables.settings import Settings
-from mtptune.model.info import ModelInfo
-from mtptune.probe.profile import Profile
 
 Verdict = Literal["active", "default", "inert", "harmful", "renamed", "rejected", "unknown"]
 
@@ -66,19 +64,15 @@ class Item:
 @dataclass
 class Case:
     command: Command
-    caps: Capabilities
+    setup: Setup
     items: list[Item]
     hints: NameHints
-    model: ModelInfo | None
-    draft: ModelInfo | None
-    profile: Profile | None
     unresolved: frozenset[str]
     elsewhere: bool  # the command may be meant for another machine, so nothing is changed to suit this one
     findings: list[Finding] = field(default_factory=list)
 
-    @property
-    def ik(self) -> bool:
-        return self.caps.family == "ik"
+    def __post_init__(self) -> None:
+        self.caps, self.traits, self.model = self.setup.build, self.setup.build.traits, self.setup.model
 
     @property
     def flags(self) -> Flags:
@@ -89,18 +83,26 @@ class Case:
         """What the command asks for, before any correction."""
         return read_settings(replace(self.command, args=joined(self.flags.groups)), self.caps).settings
 
+    def candidates(self) -> tuple[Candidate, Candidate]:
+        """The command on this machine, and with only what is certain of the machine that it is for."""
+        is_unread = "-md" in self.flags and self.setup.draft is None
+        here = Candidate(replace(self.setup, env=self.command.env, has_unread_draft=is_unread), self.settings)
+        if not self.elsewhere:
+            return here, here
+        build = replace(self.caps, gpu=False) if here.no_gpu and not self.doubts_no_gpu else self.caps
+        return here, Candidate(replace(here.setup, machine=None, build=build), here.settings)
+
     @property
     def no_gpu(self) -> str | None:
-        remote = ("--rpc", "") if "--rpc" in self.flags else ()
-        devices = Settings(extra=(*remote, "-dev", self.flags.value("-dev") or ""))
-        return no_gpu_reason(devices, self.profile, self.caps)
+        return Candidate(self.setup, self.settings).no_gpu
 
     @property
     def doubts_no_gpu(self) -> bool:
         """The command is written for a GPU, and only this machine, which may not be its own, lacks one."""
         flags = self.flags
         offloads = any(flags.value(flag) not in (None, "0") for flag in ("-ngl", "-ot", "-ts", "-dev"))
-        return self.elsewhere and offloads and self.caps.gpu is not False and flags.value("-dev") != "none"
+        could = self.caps.gpu is not False and flags.value("-dev") != "none"
+        return self.elsewhere and offloads and could and bool(self.no_gpu)
 
     @property
     def other_program(self) -> str | None:
@@ -118,11 +120,6 @@ class Case:
         """The items that still stand for one of these flags."""
         names = {canonical(flag) for flag in flags}
         return [item for item in self.items if item.now and item.name in names]
-
-    def inert(self, why: str, *flags: str, sure: bool = True) -> None:
-        """A flag is dropped from the corrected command only if it is sure to do nothing."""
-        for item in self.named(*flags):
-            item.judge("inert", why, [] if sure else None)
 
     def add(self, *groups: Words) -> None:
         """Flags that only the corrected command has."""

@@ -4,20 +4,20 @@ import difflib
 import re
 
 from mtptune.check.verdicts.case import Case, Item, shown
-from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
+from mtptune.flags.capabilities import Capabilities, of_dialect
 from mtptune.flags.commands.argv import Flags, Words, as_integer
-from mtptune.flags.commands.reading import read_table
-from mtptune.flags.commands.spelling import ALL_LAYERS, kv_types, write_values
-from mtptune.flags.predict.overrides import read_rules
+from mtptune.flags.commands.spelling import kv_types, read_values, write_values
+from mtptune.flags.predict.overrides import read_overrides
 from mtptune.flags.tables.catalogue import canonical, looks_like_flag, lookup, meanings, plain
+from mtptune.flags.tables.dialects import DIALECTS, FAMILIES, OFF, ON
+from mtptune.flags.tables.settings import ALL_LAYERS
 
 _LOAD_FLAGS = ("--mlock", "--mmap", "--no-mmap", "--direct-io", "--no-direct-io", "--load-mode")
 _LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
 _KV_FLAGS = tuple(map(canonical, ("-ctk", "-ctv", "-ctkd", "-ctvd")))
 _LEAST = {"--parallel": 1, "--batch-size": 1, "--n-cpu-moe": 0}
-_ON, _OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
 
-# Flags that are not settings, as (ik, mainline). An empty side is what that engine does unasked.
+# Flags that are not settings, in the order of FAMILIES. An empty side is what that engine does unasked.
 _COUNTERPARTS: tuple[tuple[Words, Words], ...] = (
     (("--fit",), ("--fit", "on")),
     ((), ("--fit", "off")),
@@ -76,18 +76,21 @@ def translate_load_mode(case: Case) -> None:
     if all(case.caps.has(item.now[0][0]) for item in items):
         return
     groups = [group for item in items for group in item.now]
-    values = read_table(Flags(groups), of_dialect("mainline-9222")) | read_table(
+    values = read_values(Flags(groups), of_dialect("mainline-9222")) | read_values(
         Flags(groups), of_dialect("mainline")
     )
     written = [group for _, flags in write_values(values, case.caps) for group in flags]
     direct = [item for item in items if item.name == "--direct-io" or item.value == "dio"]
-    if direct and not values.get("mlock") and (case.caps.has("--load-mode") or case.caps.has("-dio")):
+    has_direct_io = case.caps.has("--load-mode") or case.caps.has("-dio")
+    if direct and not values.get("mlock") and has_direct_io:
         written = [("--load-mode", "dio") if case.caps.has("--load-mode") else ("-dio",)]
     else:
         for item in direct:
             item.rewrite(
                 "rejected",
-                "this build cannot combine it with mlock" if not case.ik else "ik has no direct I/O",
+                "this build cannot combine it with mlock"
+                if has_direct_io
+                else "this build has no direct I/O",
             )
     for index, item in enumerate(item for item in items if item.now):
         why = f"this build writes it as {shown(*written)}" if written else _unasked(case.caps)
@@ -152,15 +155,15 @@ def _counterpart(group: Words, case: Case) -> list[Words] | None:
     caps, name, values = case.caps, canonical(group[0]), group[1:]
     if name == "--flash-attn":
         text = "".join(values).lower()
-        values = ("on",) if text in ("", *_ON) else ("off",) if text in _OFF else values
+        values = ("on",) if text in ("", *ON) else ("off",) if text in OFF else values
     if (spelling := caps.spelling(group[0])) and not _problem((spelling, *values), case):
         return [(spelling, *values)]
     for dialect in DIALECTS:
-        if read := read_table(Flags([(group[0], *values)]), of_dialect(dialect)):
+        if read := read_values(Flags([(group[0], *values)]), of_dialect(dialect)):
             written = write_values(read, caps)
             return written[0][1] if written else None
     for pair in _COUNTERPARTS:
-        ours, theirs = pair if case.ik else pair[::-1]
+        ours, theirs = pair[::-1] if FAMILIES.index(caps.family) else pair
         if theirs[:1] == (name,) and theirs[1:] in (values, ("{}",) * len(values)):
             words = tuple(word.format(*values) for word in ours)
             return [] if not words else None if _problem(words, case) else [words]
@@ -170,7 +173,7 @@ def _counterpart(group: Words, case: Case) -> list[Words] | None:
 def _scaled_adapter(name: str, values: Words, case: Case) -> list[Words] | None:
     if name not in ("--lora-scaled", "--control-vector-scaled") or not values:
         return None
-    if not case.ik:
+    if (entry := lookup(name, case.caps.dialect)) and entry.value_count == 1:
         return [(name, ":".join(values))]
     pairs = [part.rpartition(":") for part in values[0].split(",")]
     return [(name, path, scale) for path, _, scale in pairs] if all(path for path, *_ in pairs) else None
@@ -203,24 +206,25 @@ def _absence(word: str, caps: Capabilities) -> str:
         return _GONE[entry.name]
     if entry.role == "terminal":
         return "llama-server does not take it; it belongs to llama-cli or a benchmark program"
-    families = {dialect.partition("-")[0] for dialect in entry.spellings[plain(word)]}
+    families = entry.families(word)
     if families and caps.family not in families:
         return f"only {families.pop()} has {word}"
     return f"this {caps.family} build does not have {word}"
 
 
 def _value_problem(name: str, kind: str, value: str, case: Case) -> str | None:
-    if name in ("--gpu-layers", "--gpu-layers-draft"):
-        kind = "text" if not case.ik and value in ("all", "auto") else "int"
+    if value in case.traits.special_values.get(name, ()):
+        return None
+    kind = "int" if name in ("--gpu-layers", "--gpu-layers-draft") else kind
     if kind == "int" and as_integer(value) is None:
         return f"'{value}' is not a whole number"
     least = _LEAST.get(name, 1 if re.search(r"-(size-[nm]|min-hits|n-match)$", name) else None)
-    if least is not None and int(value) < least and (name, value, case.ik) != ("--parallel", "-1", False):
+    if least is not None and int(value) < least:
         return f"it must be at least {least}"
     if kind == "number" and not re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", value):
         return f"'{value}' is not a number"
     if name in ("--override-tensor", "--override-tensor-draft"):
-        return next((rule.problem for rule in read_rules(value) if rule.problem), None)
+        return next((rule.problem for rule in read_overrides(value) if rule.problem), None)
     choices = _choices(name, case)
     if choices and value not in choices:
         return f"this build takes {', '.join(choices[:11])} here, not {value}"
@@ -231,9 +235,8 @@ def _choices(name: str, case: Case) -> Words:
     if name in _KV_FLAGS:
         return tuple(kv_types(case.caps))
     return {
-        "--flash-attn": ("on", "off", "auto", "1", "0") if case.ik else ("auto", *_ON, *_OFF),
-        "--fit": (*_ON, *_OFF),
-        "--split-mode": ("none", "layer", *(("attn", "graph") if case.ik else ("row", "tensor"))),
+        "--fit": (*ON, *OFF),
+        **case.traits.choices,
         "--numa": ("distribute", "isolate", "numactl"),
         "--load-mode": _LOAD_MODES,
         "--mla-use": ("0", "1", "2", "3"),

@@ -30,7 +30,7 @@ def _count_values(args: Sequence[str], start: int, caps: Capabilities) -> int:
         return min(1, len(args) - start - 1)
     if known:
         most = max(flag.value_count for flag in known)
-    elif caps.has(word) and caps.family == "mainline":  # ik's help often shows no value where one is needed
+    elif caps.has(word) and not caps.traits.unlisted_flags:  # or its help may hide a value
         most = 2 * (plain(word) in caps.valued)
     else:
         most = 2
@@ -69,6 +69,10 @@ class Flags:
 
     def __contains__(self, flag: str) -> bool:
         return bool(self.all(flag))
+
+    def values(self, flag: str) -> list[str]:
+        """The first value of each use."""
+        return [values[0] for values in self.all(flag) if values]
 
     def value(self, flag: str) -> str | None:
         """The value that counts, which is the last."""

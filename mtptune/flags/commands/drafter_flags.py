@@ -5,9 +5,10 @@ from typing import Any
 
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.commands.argv import Flags, Words
-from mtptune.flags.commands.spelling import ALL_LAYERS
+from mtptune.flags.tables.settings import ALL_LAYERS
 from mtptune.model.info import ModelInfo
 
+_EVERY_LAYER = 99  # what people write for "all"
 _EXPERTS = r"ffn_.*_exps"
 # The anchor and the brackets tell our own rule from a user's override of an ordinary layer.
 _OWN_RULE = re.compile(rf"\^blk\\\.\([\d|]+\)\\\.(?P<experts>{re.escape(_EXPERTS)})?=(?P<buffer>\w+)")
@@ -50,7 +51,7 @@ def read_head_place(flags: Flags, caps: Capabilities) -> str | None:
     rule = next((rule for rule in rules if rule["buffer"] == "CPU" and flags.take("-ot", rule[0])), None)
     if rule and rule["experts"]:
         return "hybrid"
-    snapshots = caps.family == "ik" and flags.take("--spec-ckpt-mode", "cpu")
+    snapshots = caps.traits.saves_whole_states and flags.take("--spec-ckpt-mode", "cpu")
     return "cpu" if rule else "hybrid" if snapshots else None
 
 
@@ -60,9 +61,9 @@ def write_file_place(place: str, caps: Capabilities, *, is_mtp: bool) -> list[Wo
         return [("-ngld", str(ALL_LAYERS))]
     if place == "cpu":
         # Without a device list, mainline would still send the drafter's large batches to the GPU.
-        no_device = caps.family == "mainline" and caps.has("-devd")
+        no_device = not caps.traits.has_draft_params and caps.has("-devd")
         return [("-ngld", "0"), ("-devd", "none")] if no_device else [("-ngld", "0")]
-    if caps.family == "mainline":
+    if not caps.traits.has_draft_params:
         return [("--cpu-moe-draft",)]
     if is_mtp:
         raise Inexpressible("it ignores expert placement for an MTP drafter")
@@ -70,15 +71,15 @@ def write_file_place(place: str, caps: Capabilities, *, is_mtp: bool) -> list[Wo
 
 
 def write_threads(threads: int, caps: Capabilities) -> list[Words]:
-    if caps.family == "ik":  # its server never reads -td
+    if caps.traits.has_draft_params:  # its server never reads -td
         return [("--draft-params", f"-t {threads} -tb {threads}")]
     return [("-td", str(threads)), ("-tbd", str(threads))]
 
 
 def read_file_settings(flags: Flags, caps: Capabilities) -> dict[str, Any]:
-    values = _read_draft_params(flags) if caps.family == "ik" else _read_mainline(flags)
+    values = _read_draft_params(flags) if caps.traits.has_draft_params else _read_mainline(flags)
     layers = flags.integer("-ngld")
-    if "drafter_on" not in values and layers is not None and (layers == 0 or layers >= 99):
+    if "drafter_on" not in values and layers is not None and (layers == 0 or layers >= _EVERY_LAYER):
         values["drafter_on"] = "gpu" if layers else "cpu"
         flags.drop("-ngld")
         if not layers:

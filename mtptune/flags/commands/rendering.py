@@ -10,21 +10,21 @@ from mtptune.flags.commands.argv import Flags, Words, joined, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.drafter_flags import Inexpressible
 from mtptune.flags.commands.speculation_flags import (
-    MATCH_KEY,
     Stage,
     can_write,
     chain_problem,
-    matching_stage,
+    main_stage,
     option_of,
     parse_stages,
+    stage_holding,
     write_stages,
 )
-from mtptune.flags.commands.spelling import TABLE_SETTINGS, write_values
+from mtptune.flags.commands.spelling import write_values
 from mtptune.flags.tables.catalogue import canonical, looks_like_flag
-from mtptune.flags.tables.settings import Settings
+from mtptune.flags.tables.drafters import MTP
+from mtptune.flags.tables.settings import STAGE_SETTINGS, TABLE, Settings, needing
 from mtptune.model.info import ModelInfo
 
-STAGE_SETTINGS = {"draft_len": "n_max", "draft_p_min": "p_min"}
 _DRAFTER_SETTINGS = ("drafter_on", "drafter_threads")
 
 
@@ -128,19 +128,19 @@ class _Writer:
         for (first, *others), groups in written:
             self._add(first, groups)
             self.by_setting |= dict.fromkeys(others, self.by_setting[first])
-        for name in TABLE_SETTINGS:
-            if name in self.pending and not any(name in names for names, _ in written):
+        for name in self.pending:
+            if TABLE[name].ways and not any(name in names for names, _ in written):
                 self._refuse(name, "it has no flag for that")
 
     def write_speculation(self) -> None:
         stages = self._stages()
         if not stages:
-            for name in (*STAGE_SETTINGS, "ngram_match", *_DRAFTER_SETTINGS):
+            for name in needing("speculation"):
                 self._skip(name, "nothing drafts")
             return
-        last = next((stage for stage in stages if stage.uses_model), stages[-1])
+        last = main_stage(stages)
         self._take_stage_options(stages)
-        asked = self._set_lengths(last, stages) | self._set_match(stages)
+        asked = self._set_options(stages)
         groups = write_stages(stages, self.caps)
         draft = self._draft_file(last)
         self._add("spec", ([("-md", draft)] if draft else []) + groups)
@@ -154,7 +154,7 @@ class _Writer:
         self._write_drafter(last, has_file=bool(draft))
 
     def _stages(self) -> list[Stage]:
-        stages = [Stage("ngram-mod" if kind == "ngram" else kind) for kind in self.settings.stages]
+        stages = [Stage(kind.listed_as or kind.name) for kind in self.settings.drafters]
         problem = chain_problem(stages, self.caps)
         if not problem and not self.draft and any(stage.needs_file for stage in stages):
             problem = "no draft model was given"
@@ -173,35 +173,24 @@ class _Writer:
                     if stage.kind == given.kind and given.options and self.extra.take(flag, *values):
                         stage.options |= given.options
 
-    def _set_lengths(self, stage: Stage, stages: list[Stage]) -> dict[str, tuple[Stage, str]]:
+    def _set_options(self, stages: list[Stage]) -> dict[str, tuple[Stage, str]]:
         asked = {}
-        for name, key in STAGE_SETTINGS.items():
-            if key == "p_min" and not stage.uses_model:
-                self._skip(name, "n-gram drafts have no probabilities")
-            elif name in self.pending and not can_write(stage, key, stages, self.caps):
+        for name in filter(self.pending.__contains__, STAGE_SETTINGS):
+            stage, key = stage_holding(name, stages), TABLE[name].stage_key
+            if stage is None:
+                self._skip(name, "no stage of this speculation reads it")
+            elif not can_write(stage, key, stages, self.caps):
                 self._refuse(name, f"{stage.kind} has no such option")
-            elif name in self.pending:
+            else:
                 # Rounded, because C++ refuses to read a float as small as 1e-50.
-                value = self.pending[name]
-                stage.options[key] = str(round(value, 6) if name == "draft_p_min" else value)
+                stage.options[key] = str(round(self.pending[name], 6))
                 asked[name] = (stage, key)
         return asked
-
-    def _set_match(self, stages: list[Stage]) -> dict[str, tuple[Stage, str]]:
-        stage = matching_stage(stages)
-        if stage is None:
-            self._skip("ngram_match", "spec does not include ngram")
-        elif "ngram_match" in self.pending and not can_write(stage, MATCH_KEY, stages, self.caps):
-            self._refuse("ngram_match", f"{stage.kind} has no such option")
-        elif "ngram_match" in self.pending:
-            stage.options[MATCH_KEY] = str(self.pending["ngram_match"])
-            return {"ngram_match": (stage, MATCH_KEY)}
-        return {}
 
     def _draft_file(self, stage: Stage) -> str | None:
         """An MTP stage takes the file unless the model is known to carry its own head."""
         own_head = self.model is not None and self.model.has_mtp
-        return self.draft if stage.needs_file or (stage.kind == "mtp" and not own_head) else None
+        return self.draft if stage.needs_file or (stage.row is MTP and not own_head) else None
 
     def _write_drafter(self, stage: Stage, *, has_file: bool) -> None:
         for name in _DRAFTER_SETTINGS:
@@ -220,13 +209,13 @@ class _Writer:
                 raise Inexpressible("a head inside the model runs on the model's threads")
             return drafter_flags.write_threads(value, self.caps)
         if has_file:
-            return drafter_flags.write_file_place(value, self.caps, is_mtp=stage.kind == "mtp")
+            return drafter_flags.write_file_place(value, self.caps, is_mtp=stage.row is MTP)
         return drafter_flags.write_head_place(value, self.caps, self.model)
 
     def stop_refitting(self) -> None:
         """Mainline would otherwise change a placement, or the context, to suit the free VRAM."""
         name = places_weights({name: self.pending.get(name) for name in self.by_setting})
-        if name and self.caps.family == "mainline" and self.caps.has("--fit") and "--fit" not in self.extra:
+        if name and self.caps.traits.fits_unasked and self.caps.has("--fit") and "--fit" not in self.extra:
             self._add(name, [("--fit", "off")])
 
     def write_extra(self) -> None:

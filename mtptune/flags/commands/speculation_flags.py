@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from mtptune.flags.capabilities import Capabilities, neutral_spec_name
 from mtptune.flags.commands.argv import Flags, Words, as_integer
 from mtptune.flags.tables.catalogue import canonical
-from mtptune.flags.tables.settings import LOOKUP_KINDS
+from mtptune.flags.tables.drafters import DRAFT, KINDS, MTP, NGRAM, DrafterKind, kind_named
+from mtptune.flags.tables.settings import TABLE
 
 # Mainline discards an ngram-mod draft shorter than this unless it is told otherwise.
 _NGRAM_MOD_N_MIN = 48
-MATCH_KEY = "ngram_size_n"
 
 # Flags that stand for a stage's options, which are keyed here by ik's names.
 _JUNE_FLAGS = {
@@ -24,13 +24,6 @@ _JUNE_FLAGS = {
     "suffix_max_depth": "--suffix-max-depth",
     "suffix_corpus": "--suffix-corpus",
 }
-_DRAFTER_FLAGS = {"n_max": "--spec-draft-n-max", "n_min": "--spec-draft-n-min", "p_min": "--spec-draft-p-min"}
-_MOD_FLAGS = {
-    "n_max": "--spec-ngram-mod-n-max",
-    "n_min": "--spec-ngram-mod-n-min",
-    "ngram_size_n": "--spec-ngram-mod-n-match",
-}
-_MAPS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v")
 STAGE_KEYS = frozenset({*_JUNE_FLAGS, "heads", "mtp_heads", "cross_ctx", "dflash_cross_ctx"})
 
 
@@ -40,13 +33,16 @@ class Stage:
     options: dict[str, str] = field(default_factory=dict)
 
     @property
+    def row(self) -> DrafterKind:
+        return kind_named(self.kind)
+
+    @property
     def uses_model(self) -> bool:
-        """It drafts with weights, not from the text so far."""
-        return not self.kind.startswith(LOOKUP_KINDS)
+        return self.row.uses_model
 
     @property
     def needs_file(self) -> bool:
-        return self.uses_model and self.kind != "mtp"
+        return self.row.source == "file"
 
     def __str__(self) -> str:
         pairs = ",".join(f"{key}={value}" for key, value in self.options.items())
@@ -63,56 +59,51 @@ def parse_stages(value: str) -> list[Stage]:
     return stages
 
 
-def _mainline_flags(stage: Stage) -> dict[str, str]:
-    if stage.kind in _MAPS:
-        ends = {"n_max": "size-m", "ngram_size_n": "size-n", "ngram_min_hits": "min-hits"}
-        return {key: f"--spec-{stage.kind}-{end}" for key, end in ends.items()}
-    if stage.kind == "ngram-mod":
-        return _MOD_FLAGS
-    return _DRAFTER_FLAGS if stage.uses_model else {}
-
-
 def option_flag(stage: Stage, key: str, caps: Capabilities) -> str | None:
     """The flag for a stage's option in a build that does not write it inside --spec-type."""
-    modern = _mainline_flags(stage).get("n_max" if key == "ngram_size_m" and stage.kind in _MAPS else key)
+    own = stage.row.option_flags
+    is_length = key == "ngram_size_m" and own.get("n_max", "").endswith("size-m")
+    modern = own.get("n_max" if is_length else key)
     return next((flag for flag in (modern, _JUNE_FLAGS.get(key)) if flag and caps.has(flag)), None)
 
 
 def option_of(flag: str, stages: list[Stage]) -> list[tuple[Stage, str]]:
     """The stages and keys that a separate flag of any dialect sets."""
     name = canonical(flag)
-    own = [(s, key) for s in stages for key, word in _mainline_flags(s).items() if canonical(word) == name]
+    own = [(s, key) for s in stages for key, word in s.row.option_flags.items() if canonical(word) == name]
     shared = [(s, key) for s in stages for key, word in _JUNE_FLAGS.items() if word == name]
     return own or [(s, key) for s, key in shared if _means_something(s, key)]
 
 
 def _means_something(stage: Stage, key: str) -> bool:
-    if key.startswith(LOOKUP_KINDS):
+    if not kind_named(key).uses_model:
         return stage.kind.startswith(key.partition("_")[0])
     return stage.uses_model or key != "p_min"
 
 
 def is_option_flag(flag: str) -> bool:
-    return bool(option_of(flag, [Stage(kind) for kind in ("mtp", "ngram-mod", "suffix", *_MAPS)]))
+    return bool(option_of(flag, [Stage(kind.name) for kind in KINDS]))
 
 
 def named_stages(flags: Flags) -> list[Stage]:
     """The stages that a command names outright, in any dialect."""
     uses = flags.all("--spec-type") + flags.all("--spec-stage")
     stages = [stage for values in uses if values for stage in parse_stages(values[0])]
-    if "-mtp" in flags and all(stage.kind != "mtp" for stage in stages):
-        stages.append(Stage("mtp"))
+    if "-mtp" in flags and all(stage.row is not MTP for stage in stages):
+        stages.append(Stage(MTP.name))
     return stages
 
 
-def matching_stage(stages: list[Stage]) -> Stage | None:
-    """The one whose MATCH_KEY the setting `ngram_match` holds."""
-    return next((stage for stage in stages if stage.kind == "ngram-mod"), None)
+def main_stage(stages: list[Stage]) -> Stage:
+    """The one that the settings of drafts are about."""
+    return next((stage for stage in stages if stage.uses_model), stages[-1])
 
 
-def drafts_unasked(caps: Capabilities) -> bool:
-    """A draft file alone turns drafting on."""
-    return caps.dialect in ("ik-june", "mainline-9222")
+def stage_holding(setting: str, stages: list[Stage]) -> Stage | None:
+    needs, main = TABLE[setting].needs, main_stage(stages)
+    if "ngram" in needs:
+        return next((stage for stage in stages if stage.row is NGRAM), None)
+    return main if main.uses_model or "drafter" not in needs else None
 
 
 def chain_problem(stages: list[Stage], caps: Capabilities) -> str | None:
@@ -124,10 +115,10 @@ def chain_problem(stages: list[Stage], caps: Capabilities) -> str | None:
         return "a stage is named twice"
     if sum(stage.uses_model for stage in stages) > 1:
         return "only one stage can draft with a model"
-    if caps.family == "ik" and len(stages) > 1:
-        if len(stages) > 2 or stages[0].uses_model or kinds[1] not in ("mtp", "draft"):
+    if not caps.traits.chains_freely and len(stages) > 1:
+        if len(stages) > 2 or stages[0].uses_model or not stages[1].row.is_steady:
             return "a chain must be one n-gram or suffix stage followed by mtp or draft"
-        if caps.dialect == "ik-june" and not caps.has("--spec-stage"):
+        if caps.traits.inline_stages == "in_chains" and not caps.has("--spec-stage"):
             return "it cannot chain stages"
     return None
 
@@ -137,7 +128,8 @@ def can_write(stage: Stage, key: str, stages: list[Stage], caps: Capabilities) -
 
 
 def _is_inline(stages: list[Stage], caps: Capabilities) -> bool:
-    return caps.dialect == "ik" or (caps.dialect == "ik-june" and len(stages) > 1)
+    inline = caps.traits.inline_stages
+    return inline == "always" or (inline == "in_chains" and len(stages) > 1)
 
 
 def write_stages(stages: list[Stage], caps: Capabilities) -> list[Words]:
@@ -147,7 +139,8 @@ def write_stages(stages: list[Stage], caps: Capabilities) -> list[Words]:
         for s in stages
     ]
     if _is_inline(stages, caps):
-        return [("--spec-type" if caps.dialect == "ik" else "--spec-stage", str(stage)) for stage in stages]
+        flag = "--spec-type" if caps.traits.inline_stages == "always" else "--spec-stage"
+        return [(flag, str(stage)) for stage in stages]
     options: dict[str, str] = {}
     for stage in stages:
         for key, value in (stage.options | implied_options(stage, caps)).items():
@@ -158,7 +151,7 @@ def write_stages(stages: list[Stage], caps: Capabilities) -> list[Words]:
 def implied_options(stage: Stage, caps: Capabilities) -> dict[str, str]:
     """Keeps the shortest n-gram draft from exceeding the longest."""
     longest = as_integer(stage.options.get("n_max"))
-    if stage.kind != "ngram-mod" or not caps.has(_MOD_FLAGS["n_min"]) or longest is None:
+    if stage.row is not NGRAM or not caps.has(NGRAM.option_flags["n_min"]) or longest is None:
         return {}
     return {"n_min": stage.options.get("n_min", str(longest))} if longest < _NGRAM_MOD_N_MIN else {}
 
@@ -167,13 +160,13 @@ def _write_kinds(stages: list[Stage], caps: Capabilities) -> list[Words]:
     if caps.has("--spec-draft-n-max"):
         names = [_mainline_name(stage) for stage in stages]
     else:
-        names = [stage.kind for stage in stages if stage.kind != "draft"]
-    if names == ["mtp"] and not caps.has("--spec-type"):
+        names = [stage.kind for stage in stages if stage.row is not DRAFT]
+    if names == [MTP.name] and not caps.has("--spec-type"):
         return [("-mtp",)]
     return [("--spec-type", ",".join(names))] if names else []
 
 
 def _mainline_name(stage: Stage) -> str:
-    if stage.kind == "draft":
+    if stage.row is DRAFT:
         return "draft-simple"
     return f"draft-{stage.kind}" if stage.uses_model else stage.kind

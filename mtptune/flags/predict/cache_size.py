@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mtptune.flags.capabilities import Capabilities
-from mtptune.flags.with_defaults import IK_MLA_ARCHS, Effective
+from mtptune.flags.with_defaults import Effective
 from mtptune.model.info import ASSISTANT_ARCHS, ModelInfo
 
 _VALUE_BYTES = {
@@ -71,7 +71,7 @@ def _has_rule(model: ModelInfo, run: Effective, caps: Capabilities) -> bool:
     if _SLIDING_PERIOD.get(model.arch) == 0 and not _pattern(model):
         return False
     # How many rows ik keeps under --swa-compress depends on more than the header.
-    return not (caps.family == "ik" and run.compact_window and _window(model))
+    return not (not caps.traits.compacts_window and run.compact_window and _window(model))
 
 
 def _pattern(model: ModelInfo) -> object:
@@ -130,7 +130,7 @@ def _pad(cells: int, multiple: int = 256) -> int:
 
 
 def _cells(model: ModelInfo, layer: int, run: Effective, caps: Capabilities) -> int:
-    if caps.family == "ik":
+    if not caps.traits.shares_cache:
         return _pad(run.ctx or 0, 256 if run.flash_attn else 32)
     caches = 1 if run.shared_cache else run.slots
     cells = _pad(_pad(run.ctx or 0) // caches)
@@ -158,7 +158,7 @@ def _cell_bytes(model: ModelInfo, layer: int, run: Effective, caps: Capabilities
         _head_size(model, layer, "key"),
         _head_size(model, layer, "value"),
     )
-    if rank and caps.family == "ik" and model.arch in IK_MLA_ARCHS:
+    if rank and model.arch in caps.traits.mla_archs:
         if run.mla and run.flash_attn:
             return _row_bytes(latent, run.k_type)
         if run.mla == 1:  # it keeps a transposed copy too

@@ -4,25 +4,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mtptune.core.text import MIB
+from mtptune.flags.candidate import Candidate, remembered
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.predict.cache_size import Cache, cache_size
-from mtptune.flags.predict.placement import (
-    Placement,
-    can_keep_snapshots_in_ram,
-    drafts_from_file,
-    drafts_from_head,
-    place,
-    place_drafter,
-    total_bytes,
-)
-from mtptune.flags.predict.repack import merge_obstacle, repacked
-from mtptune.flags.setup import is_unified, ram_budget_mib, uses_rpc, vram_budget_mib
-from mtptune.flags.tables.settings import Settings
-from mtptune.flags.with_defaults import Effective, effective, with_overrides
+from mtptune.flags.predict.placement import Placement, place, place_drafter, total_bytes
+from mtptune.flags.predict.repack import is_mapped, repacked
+from mtptune.flags.with_defaults import Effective
 from mtptune.model.info import ModelInfo
-from mtptune.probe.profile import Profile
 
-_PROCESS_MIB = 64  # the server's code, vocabulary and threads
+_PROCESS_MIB = 64  # the server's code, vocabulary and threads; a guess
 
 
 @dataclass(frozen=True)
@@ -103,49 +93,39 @@ class _Tally:
         return None if on_gpu in self.unknown else self.sizes[on_gpu] / MIB
 
 
-def estimate_memory(
-    model: ModelInfo,
-    settings: Settings,
-    profile: Profile | None,
-    caps: Capabilities,
-    draft: ModelInfo | None = None,
-) -> Memory:
-    model = with_overrides(model, settings)
-    run = effective(settings, model, caps)
-    placement = place(model, settings, profile, caps)
-    head = drafts_from_head(settings, model)
+@remembered
+def estimate_memory(c: Candidate) -> Memory:
+    model, settings, run, caps = c.known_model, c.settings, c.run, c.build
+    placement, head = place(c), c.drafts_from_head
     tally = _Tally({False: _PROCESS_MIB * MIB, True: 0}, set(), settings.kv_offload is not False)
 
     tally.add_weights(placement)
-    mapped = is_mapped(model, settings, placement, caps)
+    mapped = is_mapped(c)
     host_weights = total_bytes(placement.host) + tally.add(_tied_copy_bytes(model, placement, mapped), False)
     private = host_weights
     if mapped:
         # Mainline keeps the mapped original beside each repacked copy.
-        private = tally.add(
-            total_bytes(repacked(model, placement, settings, profile, caps)) if run.repack else 0, False
-        )
+        private = tally.add(total_bytes(repacked(c)) if run.repack else 0, False)
     compute = tally.add(_compute_bytes(model, run) * (2 if head else 1), bool(placement.gpu))
-    if head and caps.family == "ik":
+    if head and c.traits.mtp_in_main_context:
         compute += tally.add(mtp_output_bytes(model, run.batch), False)
 
     kv = state = drafter = None
     if cache := cache_size(model, run, caps):
-        # With MTP on, ik's main context holds the head's layer too.
-        own_layers = model.n_blocks if head and caps.family == "ik" else model.n_layers
+        own_layers = model.n_blocks if head and c.traits.mtp_in_main_context else model.n_layers
         kv = tally.add_cache(_layers(cache, range(own_layers)), placement.gpu_blocks)
-        state = _add_state(tally, cache, settings, run, placement, caps)
-        head_cache = head and cache_size(model, _drafter_run(run, caps), caps)
+        state = _add_state(tally, cache, c)
+        head_cache = head and cache_size(model, _drafter_run(c), caps)
         drafter = (
             tally.add_cache(_layers(head_cache, model.mtp_layers), placement.gpu_blocks) if head_cache else 0
         )
     else:
         tally.add_unknown_cache(placement)
-    if draft and drafts_from_file(settings, model, draft):
-        own = place_drafter(draft, settings, profile, caps)
+    if (draft := c.draft) and c.drafts_from_file:
+        own = place_drafter(c)
         host_weights += total_bytes(own.host)
         compute += tally.add(_compute_bytes(draft, run), bool(own.gpu))
-        drafter = _add_drafter(tally, draft, own, _drafter_run(run, caps), caps)
+        drafter = _add_drafter(tally, draft, own, _drafter_run(c), caps)
 
     return Memory(
         weights_mib=total_bytes({*placement.host, *placement.gpu}) / MIB,
@@ -159,18 +139,10 @@ def estimate_memory(
         private_mib=private / MIB,
         known_ram_mib=tally.sizes[False] / MIB,
         known_vram_mib=tally.sizes[True] / MIB,
-        ram_budget_mib=ram_budget_mib(profile, settings),
-        vram_budget_mib=None if uses_rpc(settings) else vram_budget_mib(profile, caps),
+        ram_budget_mib=c.ram_budget_mib,
+        vram_budget_mib=None if c.uses_rpc else c.setup.vram_budget_mib,
         placement=placement.kind,
-        unified=is_unified(profile, caps) and not uses_rpc(settings),
-    )
-
-
-def is_mapped(model: ModelInfo, settings: Settings, placement: Placement, caps: Capabilities) -> bool:
-    """ik stops mapping the file for a repack, a merge of experts, or any override to the CPU."""
-    merged = bool(settings.merge_up_gate) and not merge_obstacle(model)
-    return effective(settings, model, caps).mmap and not (
-        caps.family == "ik" and (merged or placement.overridden)
+        unified=c.setup.is_unified and not c.uses_rpc,
     )
 
 
@@ -195,24 +167,19 @@ def _layers(cache: Cache, layers: range | tuple[int, ...]) -> dict[int, float]:
     return {layer: size for layer, size in cache.kv.items() if layer in layers}
 
 
-def _drafter_run(run: Effective, caps: Capabilities) -> Effective:
-    """Mainline's cache types do not reach the drafter."""
-    return run if caps.family == "ik" else replace(run, k_type="f16", v_type="f16")
+def _drafter_run(c: Candidate) -> Effective:
+    return c.run if c.traits.has_draft_params else replace(c.run, k_type="f16", v_type="f16")
 
 
-def _add_state(
-    tally: _Tally, cache: Cache, settings: Settings, run: Effective, placement: Placement, caps: Capabilities
-) -> float:
+def _add_state(tally: _Tally, cache: Cache, c: Candidate) -> float:
     """Recurrent state cannot be rewound, so speculation keeps a copy of it for each draft position."""
+    placement, whole = place(c), c.traits.saves_whole_states
     state = tally.add_cache(cache.state, placement.gpu_blocks)
-    per_position = {"mtp", "dflash", "eagle3"} & set(settings.stages) or (
-        caps.family == "ik" and settings.stages
-    )
-    if not per_position:
+    if not any(whole or kind.snapshots_state for kind in c.settings.drafters):
         return state
-    if settings.drafter_on in ("cpu", "hybrid") and placement.gpu and can_keep_snapshots_in_ram(caps):
-        return state + tally.add(state * (1 if caps.family == "ik" else run.draft_len), False)
-    snapshots = {layer: size * run.draft_len for layer, size in cache.state.items()}
+    if c.settings.drafter_on in ("cpu", "hybrid") and placement.gpu and c.build.keeps_snapshots_in_ram:
+        return state + tally.add(state * (1 if whole else c.run.draft_len), False)
+    snapshots = {layer: size * c.run.draft_len for layer, size in cache.state.items()}
     return state + tally.add_cache(snapshots, placement.gpu_blocks)
 
 

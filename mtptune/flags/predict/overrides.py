@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from mtptune.flags.commands.argv import Flags
 from mtptune.model.info import ModelInfo
 
 _USUAL_TENSORS = (
@@ -13,11 +14,11 @@ _USUAL_TENSORS = (
     "attn_kv_a_mqa", "ffn_norm", "ffn_gate_inp", "ffn_up_exps", "ffn_gate_exps", "ffn_down_exps",
     "ffn_up_shexp", "ffn_gate_shexp", "ffn_down_shexp", "ffn_up", "ffn_gate", "ffn_down",
 )  # fmt: skip
-USUAL_LAYERS = 100
+USUAL_LAYERS = 100  # more than the largest common models have
 
 
 @dataclass(frozen=True)
-class Rule:
+class TensorOverride:
     pattern: str
     buffer: str
 
@@ -55,8 +56,12 @@ def _without_posix_classes(pattern: str) -> str:
     return pattern.replace("[:digit:]", "0-9").replace("[:alpha:]", "A-Za-z").replace("[[", r"[\[")
 
 
-def read_rules(value: str) -> list[Rule]:
-    return [Rule(*part.partition("=")[::2]) for part in value.split(",")]
+def read_overrides(value: str) -> list[TensorOverride]:
+    return [TensorOverride(*part.partition("=")[::2]) for part in value.split(",")]
+
+
+def overrides_in(flags: Flags) -> list[TensorOverride]:
+    return [rule for value in flags.values("-ot") for rule in read_overrides(value)]
 
 
 def tensor_sizes(model: ModelInfo | None) -> dict[str, int]:
@@ -69,14 +74,14 @@ def tensor_sizes(model: ModelInfo | None) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Outcome:
-    winners: Mapping[str, Rule]  # for each tensor that a rule matches, the first such rule
+    winners: Mapping[str, TensorOverride]  # for each tensor that a rule matches, the first such rule
     sizes: Mapping[str, int]
 
-    def matches(self, rule: Rule) -> list[str]:
+    def matches(self, rule: TensorOverride) -> list[str]:
         """Whether or not an earlier rule got there first."""
         return list(filter(rule.regex.search, self.sizes)) if rule.regex else []
 
-    def tensors_of(self, rule: Rule) -> list[str]:
+    def tensors_of(self, rule: TensorOverride) -> list[str]:
         return [name for name, winner in self.winners.items() if winner is rule]
 
     def bytes_by_buffer(self) -> Counter[str]:
@@ -85,7 +90,9 @@ class Outcome:
             totals[rule.buffer] += self.sizes[name]
         return totals
 
-    def split_pairs(self, *, rest_on_host: bool) -> dict[int, tuple[Rule | None, Rule | None]]:
+    def split_pairs(
+        self, *, rest_on_host: bool
+    ) -> dict[int, tuple[TensorOverride | None, TensorOverride | None]]:
         """The layers whose up and gate experts are certain to be on different devices, with their rules."""
         pairs = {}
         for name in self.sizes:
@@ -100,9 +107,9 @@ class Outcome:
         return pairs
 
 
-def apply_rules(rules: Iterable[Rule], sizes: Mapping[str, int]) -> Outcome:
+def apply_overrides(rules: Iterable[TensorOverride], sizes: Mapping[str, int]) -> Outcome:
     """As the engines do: an unanchored search, in which the first match wins."""
-    winners: dict[str, Rule] = {}
+    winners: dict[str, TensorOverride] = {}
     for rule in rules:
         for name in filter(rule.regex.search, sizes) if rule.regex else ():
             winners.setdefault(name, rule)

@@ -1,16 +1,12 @@
 """Which weights the engine puts on a GPU and which it leaves in RAM."""
 
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mtptune.flags.capabilities import Capabilities
-from mtptune.flags.predict.overrides import read_rules
-from mtptune.flags.setup import uses_gpu
-from mtptune.flags.tables.settings import LOOKUP_KINDS, Settings
-from mtptune.flags.with_defaults import extra_values
-from mtptune.model.info import ModelInfo, Tensor
-from mtptune.probe.profile import Profile
+from mtptune.flags.candidate import Candidate, remembered
+from mtptune.flags.predict.overrides import overrides_in
+from mtptune.flags.tables.settings import Settings
+from mtptune.model.info import Tensor
 
 
 @dataclass(frozen=True)
@@ -31,44 +27,26 @@ def total_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.size_bytes for tensor in tensors)
 
 
-def drafts_from_file(settings: Settings, model: ModelInfo | None, draft: ModelInfo | None) -> bool:
-    if draft is None:
-        return False
-    if draft.is_mtp_drafter:
-        return "mtp" in settings.stages and not (model and model.has_mtp)
-    return any(stage != "mtp" and not stage.startswith(LOOKUP_KINDS) for stage in settings.stages)
-
-
-def drafts_from_head(settings: Settings, model: ModelInfo) -> bool:
-    return "mtp" in settings.stages and model.has_mtp
-
-
-def can_keep_snapshots_in_ram(caps: Capabilities) -> bool:
-    """Snapshots of recurrent state, to which a rejected draft rolls back."""
-    return caps.family == "ik" or caps.has("--cpu-mtp")
-
-
-def expert_layers(model: ModelInfo, caps: Capabilities) -> list[int]:
+def expert_layers(c: Candidate) -> list[int]:
     """Layers in the order in which a rising `cpu_moe` takes their experts."""
-    if caps.family != "ik":
+    model = c.known_model
+    if not c.traits.moves_last_experts_first:
         return list(range(model.n_blocks))
     layers = {tensor.layer for tensor in model.tensors if tensor.is_expert}
     return [layer for layer in reversed(range(model.n_layers)) if layer in layers]
 
 
-def place(model: ModelInfo, settings: Settings, profile: Profile | None, caps: Capabilities) -> Placement:
-    head_in_use = drafts_from_head(settings, model)
-    # Of the four dialects, only 9222 loads an MTP head that it will not use.
-    keep_head = head_in_use or model.is_mtp_drafter or caps.dialect == "mainline-9222"
+@remembered
+def place(c: Candidate) -> Placement:
+    model, cpu_moe, head_in_use = c.known_model, c.settings.cpu_moe, c.drafts_from_head
+    keep_head = head_in_use or model.is_mtp_drafter or c.traits.loads_idle_mtp_head
     loaded = [tensor for tensor in model.tensors if keep_head or not model.in_mtp_head(tensor)]
-    if not uses_gpu(settings, profile, caps):
+    if not c.uses_gpu:
         return Placement(tuple(loaded), (), frozenset(), False)
 
-    blocks, output_on_gpu = _offloaded(model, settings, caps)
-    cpu_experts = set(
-        expert_layers(model, caps)[: None if settings.cpu_moe == "all" else settings.cpu_moe or 0]
-    )
-    rules = _override_rules(settings)
+    blocks, output_on_gpu = _offloaded(c)
+    cpu_experts = set(expert_layers(c)[: None if cpu_moe == "all" else cpu_moe or 0])
+    rules = [(rule.regex, not rule.to_host) for rule in overrides_in(c.extra) if rule.regex]
     host: list[Tensor] = []
     gpu: list[Tensor] = []
     overridden = False
@@ -77,7 +55,7 @@ def place(model: ModelInfo, settings: Settings, profile: Profile | None, caps: C
             tensor.layer in blocks if tensor.layer is not None else output_on_gpu and not tensor.is_lookup
         )
         kept_back = (tensor.is_expert and tensor.layer in cpu_experts) or (
-            head_in_use and model.in_mtp_head(tensor) and _head_part_in_ram(tensor, settings, model, caps)
+            head_in_use and model.in_mtp_head(tensor) and _head_part_in_ram(tensor, c)
         )
         on_gpu = next(
             (to_gpu for rule, to_gpu in rules if rule.search(tensor.name)), by_layer and not kept_back
@@ -89,34 +67,25 @@ def place(model: ModelInfo, settings: Settings, profile: Profile | None, caps: C
     return Placement(tuple(host), tuple(gpu), blocks, overridden)
 
 
-def place_drafter(
-    draft: ModelInfo, settings: Settings, profile: Profile | None, caps: Capabilities
-) -> Placement:
-    on_cpu = settings.drafter_on == "cpu" or not uses_gpu(settings, profile, caps)
+def place_drafter(c: Candidate) -> Placement:
+    where = c.settings.drafter_on
     own = Settings(
-        gpu_layers=0 if on_cpu else None, cpu_moe="all" if settings.drafter_on == "hybrid" else None
+        gpu_layers=0 if where == "cpu" or not c.uses_gpu else None,
+        cpu_moe="all" if where == "hybrid" else None,
     )
-    return place(draft, own, profile, caps)
+    return place(Candidate(replace(c.setup, model=c.draft, draft=None), own))
 
 
-def _offloaded(model: ModelInfo, settings: Settings, caps: Capabilities) -> tuple[frozenset[int], bool]:
-    """The last blocks go first. Mainline counts the output layer before them, and ik after."""
-    total = model.n_blocks
-    count = total + 1 if settings.gpu_layers is None else settings.gpu_layers
-    if caps.family == "ik":
-        return frozenset(range(max(0, total - count), total)), count > total
-    return frozenset(range(max(0, total - count + 1), total)), True
+def _offloaded(c: Candidate) -> tuple[frozenset[int], bool]:
+    """The blocks on a GPU, of which the last go first, and whether the output layer is there."""
+    total = c.known_model.n_blocks
+    count = total + 1 if c.settings.gpu_layers is None else c.settings.gpu_layers
+    if c.traits.offloads_output_first:
+        return frozenset(range(max(0, total - count + 1), total)), True
+    return frozenset(range(max(0, total - count), total)), count > total
 
 
-def _head_part_in_ram(tensor: Tensor, settings: Settings, model: ModelInfo, caps: Capabilities) -> bool:
-    if settings.drafter_on == "hybrid":
-        return tensor.is_expert and not (model.is_recurrent and can_keep_snapshots_in_ram(caps))
-    return settings.drafter_on == "cpu"
-
-
-def _override_rules(settings: Settings) -> list[tuple[re.Pattern[str], bool]]:
-    """Each usable -ot pattern, and whether it names a GPU."""
-    rules = (
-        rule for value in extra_values(settings, "-ot", "--override-tensor") for rule in read_rules(value)
-    )
-    return [(rule.regex, not rule.to_host) for rule in rules if rule.regex]
+def _head_part_in_ram(tensor: Tensor, c: Candidate) -> bool:
+    if c.settings.drafter_on == "hybrid":
+        return tensor.is_expert and not (c.known_model.is_recurrent and c.build.keeps_snapshots_in_ram)
+    return c.settings.drafter_on == "cpu"

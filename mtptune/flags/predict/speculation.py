@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-MAX_DRAFT_LEN = 16
+MAX_DRAFT_LEN = 16  # ik's default
 
 
 def tokens_per_pass(acceptance: float, draft_len: int) -> float:

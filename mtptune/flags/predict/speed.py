@@ -8,18 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import log2
 
-from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.predict.cache_size import cache_size
-from mtptune.flags.predict.placement import (
-    Placement,
-    drafts_from_file,
-    drafts_from_head,
-    place,
-    place_drafter,
-)
-from mtptune.flags.setup import cpu_nodes, fast_cores, offload_gpus, pinned_node, uses_rpc
-from mtptune.flags.tables.settings import Settings
-from mtptune.flags.with_defaults import effective, with_overrides
+from mtptune.flags.predict.placement import Placement, place, place_drafter
+from mtptune.flags.setup import Setup
 from mtptune.model.info import ModelInfo, Tensor
 from mtptune.probe.profile import Profile
 
@@ -33,6 +25,8 @@ GPU_SHARE = 0.7  # of a card's theoretical rate; assumed, not fitted
 GPU_LAYER_S = {False: 25e-6, True: 70e-6}  # launching one layer's kernels, dense and MoE; assumed
 CROSS_SOCKET_SHARE = 0.7  # assumed: reports for two sockets differ by a factor of three
 PLAIN_BUILD_SHARE = 0.4  # a build without AVX2, on a CPU that has it
+USUAL_GPU_OVER_RAM = 5.0  # in bandwidth, where either is unknown; a guess for a desktop
+USUAL_THREADS = 8  # where the cores are unknown; a guess
 CORE_GBS = 10.0  # what one core is taken to read, where that was not measured
 
 # The cost of one more token in a verification pass, as a share of a plain pass.
@@ -65,11 +59,13 @@ class Speed:
     basis: str  # where the bandwidth came from, or what is missing
 
 
-def ram_bandwidth(profile: Profile, settings: Settings) -> Bandwidth | None:
-    memory, node = profile.memory, pinned_node(settings, profile)
+def ram_bandwidth(c: Candidate) -> Bandwidth | None:
+    if (profile := c.machine) is None:
+        return None
+    memory, node = profile.memory, c.pinned_node
     if node and node.read_gbs:
         return Bandwidth(node.read_gbs, f"measured on node {node.id}")
-    parts = max(1, len(cpu_nodes(profile))) if node or settings.numa == "isolate" else 1
+    parts = max(1, len(c.setup.nodes)) if node or c.settings.numa == "isolate" else 1
     if memory.read_gbs:
         return Bandwidth(
             memory.read_gbs / parts, "stated in the profile" if profile.source == "published" else "measured"
@@ -87,35 +83,27 @@ def cpu_share(*, is_moe: bool, threads: int, trellis: float = 0.0, sockets: int 
     return share / (1 - trellis + trellis / TRELLIS_SHARE) * (CROSS_SOCKET_SHARE if sockets > 1 else 1)
 
 
-def estimate_speed(
-    model: ModelInfo,
-    settings: Settings,
-    profile: Profile,
-    caps: Capabilities,
-    *,
-    bandwidth: Bandwidth | None = None,
-    filled: int = 0,
-) -> Speed:
+def estimate_speed(c: Candidate, *, bandwidth: Bandwidth | None = None, filled: int = 0) -> Speed:
     """`bandwidth` replaces the profile's RAM figure, and `filled` is the tokens already in the context."""
-    model = with_overrides(model, settings)
-    placement = place(model, settings.replace(spec=None), profile, caps)
+    c = c.changed(spec=None)
+    model, placement = c.known_model, place(c)
     host, gpu = _gb_read(model, placement, with_head=False)
-    host_cache, gpu_cache = _cache_gb(model, settings, placement, caps, filled)
+    host_cache, gpu_cache = _cache_gb(c, filled)
     host, gpu = host + host_cache, gpu + gpu_cache
     unknown = Speed(None, None, host + gpu, placement.kind, "the file holds no weights")
     least_s = likely_s = 0.0
     basis = []
     if host:
-        if not (ram := bandwidth or ram_bandwidth(profile, settings)):
+        if not (ram := bandwidth or ram_bandwidth(c)):
             return replace(unknown, basis="the bandwidth of the RAM is unknown")
         least_s += host / ram.gbs
-        likely_s += host / _decode_gbs(ram, model, settings, profile, caps)
+        likely_s += host / _decode_gbs(ram, c)
         likely_s += max(0, model.n_layers - len(placement.gpu_blocks)) * CPU_LAYER_S
         basis.append(f"RAM at {ram}")
     if gpu:
-        if uses_rpc(settings):
+        if c.uses_rpc:
             return replace(unknown, basis="the speed of the --rpc devices is unknown")
-        if not (card := _gpu_gbs(profile, caps)):
+        if not (card := _gpu_gbs(c.setup)):
             return replace(unknown, basis="the bandwidth of the GPU is unknown")
         least_s += gpu / card
         likely_s += gpu / (card * GPU_SHARE) + len(placement.gpu_blocks) * GPU_LAYER_S[model.is_moe]
@@ -125,29 +113,19 @@ def estimate_speed(
     )
 
 
-def draft_token_cost(
-    model: ModelInfo,
-    settings: Settings,
-    profile: Profile | None,
-    caps: Capabilities,
-    draft: ModelInfo | None = None,
-) -> float:
+def draft_token_cost(c: Candidate) -> float:
     """What one draft token adds to a pass, as a share of a plain pass: drafting it, and verifying it."""
-    placement = place(model, settings, profile, caps)
-    ram = ram_bandwidth(profile, settings) if profile else None
-    card = _gpu_gbs(profile, caps) if profile else None
-    gpu_faster = card / ram.read_gbs if card and ram else 5.0  # typical of a desktop
+    model, placement, ram, card = c.known_model, place(c), ram_bandwidth(c), _gpu_gbs(c.setup)
+    gpu_faster = card / ram.read_gbs if card and ram else USUAL_GPU_OVER_RAM
 
     def cost(read: tuple[float, float]) -> float:
         return read[0] + read[1] / gpu_faster
 
     plain = cost(_gb_read(model, placement, with_head=False))
     drafting = 0.0
-    if draft and drafts_from_file(settings, model, draft):
-        drafting = cost(
-            _gb_read(draft, place_drafter(draft, settings, profile, caps), with_head=draft.is_mtp_drafter)
-        )
-    elif drafts_from_head(settings, model):
+    if (draft := c.draft) and c.drafts_from_file:
+        drafting = cost(_gb_read(draft, place_drafter(c), with_head=draft.is_mtp_drafter))
+    elif c.drafts_from_head:
         # The head runs one block, and then the model's own output matrix.
         head = cost(_gb_read(model, placement, with_head=True)) - plain
         output = model.output_tensor
@@ -170,33 +148,29 @@ def _gb_read(model: ModelInfo, placement: Placement, *, with_head: bool) -> tupl
     return total(tensor for tensor in placement.host if tensor is not tied_copy), total(placement.gpu)
 
 
-def _cache_gb(
-    model: ModelInfo, settings: Settings, placement: Placement, caps: Capabilities, filled: int
-) -> tuple[float, float]:
+def _cache_gb(c: Candidate, filled: int) -> tuple[float, float]:
     """Attention reads the filled part of the cache for each token."""
-    cache = cache_size(model, replace(effective(settings, model, caps), ctx=filled, slots=1), caps)
+    cache = cache_size(c.known_model, replace(c.run, ctx=filled, slots=1), c.build)
     if cache is None:
         return 0, 0
-    layers = set(range(model.n_layers))
-    on_gpu = layers & placement.gpu_blocks if settings.kv_offload is not False else set()
+    layers = set(range(c.known_model.n_layers))
+    on_gpu = layers & place(c).gpu_blocks if c.settings.kv_offload is not False else set()
     return cache.kv_bytes(layers - on_gpu) / 1e9, cache.kv_bytes(on_gpu) / 1e9
 
 
-def _gpu_gbs(profile: Profile, caps: Capabilities) -> float | None:
+def _gpu_gbs(setup: Setup) -> float | None:
     """Cards take turns, each with layers in proportion to its memory."""
-    gpus = offload_gpus(profile, caps)
-    rates = [gpu.peak_gbs or (profile.memory.peak_gbs if gpu.unified else None) or 0 for gpu in gpus]
+    gpus, ram_gbs = setup.gpus, setup.machine.memory.peak_gbs if setup.machine else None
+    rates = [gpu.peak_gbs or (ram_gbs if gpu.unified else None) or 0 for gpu in gpus]
     if not rates or not all(rates):
         return None
     sizes = [gpu.vram_mib or 1 for gpu in gpus]
     return sum(sizes) / sum(size / rate for size, rate in zip(sizes, rates, strict=True))
 
 
-def _decode_gbs(
-    ram: Bandwidth, model: ModelInfo, settings: Settings, profile: Profile, caps: Capabilities
-) -> float:
-    cores = fast_cores(settings, profile)
-    threads = min(settings.threads or cores or 8, cores or 1 << 10)
+def _decode_gbs(ram: Bandwidth, c: Candidate) -> float:
+    model, settings, profile, cores = c.known_model, c.settings, c.machine or Profile(), c.fast_cores
+    threads = min(settings.threads or cores, cores) if cores else settings.threads or USUAL_THREADS
     gbs = ram.read_gbs
     if cores and threads < cores:
         curve = [point for point in profile.memory.read_by_threads if point.threads <= threads]
@@ -214,5 +188,5 @@ def _decode_gbs(
         trellis=trellis / max(1, model.type_bytes.total()),
         sockets=1 if one_node else profile.cpu.sockets or 1,
     )
-    plain_build = caps.isa is not None and "avx2" in profile.cpu.isa and "avx2" not in caps.isa
+    plain_build = "avx2" in profile.cpu.isa and "avx2" not in (c.setup.isa or ())
     return gbs * (PLAIN_BUILD_SHARE if plain_build else 1)

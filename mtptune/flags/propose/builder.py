@@ -1,26 +1,24 @@
 """A proposal while it is being made: the settings so far, and the reason for each."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
-from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.predict.memory import Memory, estimate_memory
-from mtptune.flags.predict.placement import Placement, place
-from mtptune.flags.rules.inert import inert_reason
+from mtptune.flags.rules.judge import idle_reason
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import Settings
-from mtptune.model.info import ModelInfo
-from mtptune.probe.profile import Profile
 
 
-@dataclass
-class Plan:
-    model: ModelInfo
-    draft: ModelInfo | None
-    profile: Profile
-    caps: Capabilities
-    fixed: Settings
-    settings: Settings
-    reasons: dict[str, str] = field(default_factory=dict)  # also for settings that are left out
+class Builder:
+    def __init__(self, setup: Setup, fixed: Settings) -> None:
+        self.setup, self.fixed, self.traits = setup, fixed, setup.build.traits
+        self.candidate = Candidate(setup, fixed)
+        self.model = self.candidate.known_model
+        self.reasons: dict[str, str] = {}  # also for settings that are left out
+
+    @property
+    def settings(self) -> Settings:
+        return self.candidate.settings
 
     def is_fixed(self, name: str) -> bool:
         return getattr(self.fixed, name) is not None
@@ -28,26 +26,22 @@ class Plan:
     def choose(self, name: str, value: Any, reason: str) -> None:
         """What the user fixed is never changed."""
         if not self.is_fixed(name):
-            self.settings = self.settings.model_copy(update={name: value})
+            if value != getattr(self.settings, name):
+                self.candidate = self.candidate.changed(**{name: value})
             self.reasons[name] = reason
 
     def leave(self, name: str, reason: str) -> None:
         self.choose(name, None, reason)
 
-    def leave_if_inert(self, name: str) -> bool:
-        why = inert_reason(name, self.settings, self.model, self.profile, self.caps)
-        if why:
+    def leave_if_idle(self, name: str) -> bool:
+        if why := idle_reason(name, self.candidate):
             self.leave(name, sentence(why))
         return bool(why)
-
-    def placement(self) -> Placement:
-        return place(self.model, self.settings, self.profile, self.caps)
 
     def memory(self, **changes: Any) -> Memory:
         """The memory needed if `changes` were chosen."""
         allowed = {name: value for name, value in changes.items() if not self.is_fixed(name)}
-        trial = self.settings.model_copy(update=allowed)
-        return estimate_memory(self.model, trial, self.profile, self.caps, self.draft)
+        return estimate_memory(self.candidate.changed(**allowed) if allowed else self.candidate)
 
 
 def sentence(clause: str) -> str:

@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.candidate import Candidate
+from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.predict.cost import hardware_hourly, per_million
 from mtptune.flags.predict.memory import Memory
 from mtptune.flags.predict.speculation import Speculation, speculate
@@ -23,13 +24,12 @@ from mtptune.flags.predict.speed import (
 )
 from mtptune.flags.propose.gpu import DrafterPlace
 from mtptune.flags.propose.proposal import Proposal, propose
-from mtptune.flags.setup import offload_gpus
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import Settings
-from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
 
 _SAMPLE_ACCEPTANCES = (0.3, 0.5, 0.7, 0.9)
-_DEFAULT_DRAFT_LEN = 3
+_DEFAULT_DRAFT_LEN = 3  # recent mainline's
 _ASSUMED_TOKEN_COST = VERIFY_DENSE + 0.05  # a dense model, and a drafter a twentieth of its size
 
 Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
@@ -179,7 +179,9 @@ def forecast_figures(figures: Figures, machine: Callable[[], Profile]) -> Foreca
         raise InputError("--bandwidth-gbs needs a model or --gb-per-token.", "Give one of them.")
     speed = None
     if gb := figures.gb_per_token:
-        ram = _given_bandwidth(figures) or ram_bandwidth(machine(), Settings())
+        ram = _given_bandwidth(figures) or ram_bandwidth(
+            Candidate(Setup(of_dialect("ik"), machine=machine()), Settings())
+        )
         if ram is None:
             raise InputError("This machine's memory bandwidth is unknown.", "Give it with --bandwidth-gbs.")
         speed = Speed(ram.gbs / gb, ram.read_gbs * DENSE_SHARE / gb, gb, "cpu", f"RAM at {ram}")
@@ -198,15 +200,7 @@ def forecast_figures(figures: Figures, machine: Callable[[], Profile]) -> Foreca
     return forecast
 
 
-def forecast_model(
-    model: ModelInfo,
-    profile: Profile,
-    caps: Capabilities,
-    figures: Figures,
-    *,
-    draft: ModelInfo | None,
-    fixed: Settings,
-) -> Forecast:
+def forecast_model(setup: Setup, figures: Figures, fixed: Settings) -> Forecast:
     """For the settings that `propose` gives."""
     for name in ("gb_per_token", "layers"):
         if getattr(figures, name):
@@ -215,20 +209,20 @@ def forecast_model(
         fixed = fixed.replace(draft_len=figures.draft_len)
 
     def option(proposal: Proposal, *, proposed: bool = False) -> Option:
-        bandwidth, filled = _given_bandwidth(figures), figures.filled
-        speed = estimate_speed(model, proposal.settings, profile, caps, bandwidth=bandwidth, filled=filled)
+        candidate = Candidate(setup, proposal.settings)
+        speed = estimate_speed(candidate, bandwidth=_given_bandwidth(figures), filled=figures.filled)
         return Option(speed, proposal.memory, proposed)
 
-    proposal = propose(model, profile, caps, draft=draft, fixed=fixed)
+    proposal = propose(setup, fixed)
     settings, chosen = proposal.settings, option(proposal, proposed=True)
     if figures.filled > (settings.ctx or 0):
         raise InputError(
             f"--filled is more than the context of {settings.ctx:,}.", "Raise it with --set ctx=N."
         )
     options = {chosen.speed.placement: chosen}
-    for layers in (0, model.n_blocks + 1) if offload_gpus(profile, caps) else ():
+    for layers in (0, proposal.model.n_blocks + 1) if setup.gpus else ():
         other = fixed.replace(ctx=settings.ctx, gpu_layers=layers, cpu_moe=0)
-        found = option(propose(model, profile, caps, draft=draft, fixed=other))
+        found = option(propose(setup, other))
         options.setdefault(found.speed.placement, found)
 
     kv_mib = proposal.memory.kv_mib
@@ -238,9 +232,9 @@ def forecast_model(
         proposal=proposal,
         options=[options[kind] for kind in ("cpu", "split", "gpu") if kind in options],
     )
-    has_drafter = bool({"mtp", "draft"} & set(settings.stages))
+    has_drafter = any(kind.is_steady for kind in settings.drafters)
     if has_drafter or figures.acceptance is not None or figures.overhead is not None:
-        cost = draft_token_cost(model, settings, profile, caps, draft)
+        cost = draft_token_cost(Candidate(setup, settings))
         length = settings.draft_len if has_drafter else fixed.draft_len
         basis = "estimated" if has_drafter else "estimated for drafts that cost nothing to make"
         forecast = _with_speculation(forecast, figures, length, cost, basis)

@@ -1,28 +1,28 @@
 """How the CPU is used: NUMA policy, threads, and how the weights are loaded."""
 
 from mtptune.core.text import MIB
-from mtptune.flags.predict.memory import is_mapped
-from mtptune.flags.predict.placement import drafts_from_file, place, total_bytes
-from mtptune.flags.predict.repack import repacked
-from mtptune.flags.propose.builder import Plan
+from mtptune.core.units import size_text
+from mtptune.flags.predict.placement import place, total_bytes
+from mtptune.flags.predict.repack import is_mapped, repacked
+from mtptune.flags.propose.builder import Builder
 from mtptune.flags.rules.host import divides_badly
-from mtptune.flags.setup import cpu_nodes, fast_cores, lock_limit_mib, size_text
-from mtptune.model.info import Tensor
+from mtptune.probe.profile import Cpu, Profile
 
 _FIRST_TOUCH = "The loading thread would put every page on its own NUMA node."
 _KEEP_MMAP = "It turns mmap off, which you asked for or which the model may need to fit in RAM."
+_MOST_DRAFTER_THREADS = 16  # a guess
 _LOCK_MARGIN_MIB = 16  # the header and page rounding are locked too
 
 
-def choose_numa(plan: Plan) -> None:
-    nodes, fixed = cpu_nodes(plan.profile), plan.fixed
+def choose_numa(plan: Builder) -> None:
+    nodes, fixed = plan.setup.nodes, plan.fixed
     if len(nodes) < 2:
         why = "The server runs on one NUMA node." if nodes else "The NUMA layout is unknown."
         plan.leave("numa", why)
         plan.leave("numa_node", why)
         return
     plan.leave("numa_node", "Pinning to one node gives up the others' bandwidth; a sweep can try it.")
-    verifier_on_gpu = _verifier_on_gpu(plan)
+    verifier_on_gpu = place(plan.candidate.changed(spec=None)).kind == "gpu"
     if verifier_on_gpu and plan.settings.drafter_on == "cpu" and fixed.numa is None:
         # No engine pins a drafter's threads apart from the model's, but here it is the only work on the CPU.
         node = max(nodes, key=lambda node: node.read_gbs or 0)
@@ -32,10 +32,10 @@ def choose_numa(plan: Plan) -> None:
         plan.leave("numa", "The server is pinned to one node.")
     elif verifier_on_gpu:
         plan.choose("numa", "isolate", "The GPU does the work, so the few busy threads stay on one node.")
-    elif fixed.mlock or not _mapped(plan):
+    elif fixed.mlock or not is_mapped(plan.candidate):
         why = f"The weights are loaded up front, so numactl spreads them over the {len(nodes)} nodes."
         plan.choose("numa", "interleave", why)
-    elif plan.profile.cpu.allowed_cpus:
+    elif _cpu(plan).allowed_cpus:
         plan.choose(
             "numa", "numactl", "Threads keep to the allowed CPUs, and pages go where they are first read."
         )
@@ -46,18 +46,12 @@ def choose_numa(plan: Plan) -> None:
         plan.choose("numa", "distribute", why)
 
 
-def _verifier_on_gpu(plan: Plan) -> bool:
-    plain = plan.settings.replace(spec=None)
-    return place(plan.model, plain, plan.profile, plan.caps).kind == "gpu"
+def _cpu(plan: Builder) -> Cpu:
+    return (plan.setup.machine or Profile()).cpu
 
 
-def _mapped(plan: Plan) -> bool:
-    placement = plan.placement()
-    return is_mapped(plan.model, plan.settings, placement, plan.caps)
-
-
-def choose_threads(plan: Plan) -> None:
-    cpu, cores = plan.profile.cpu, fast_cores(plan.settings, plan.profile)
+def choose_threads(plan: Builder) -> None:
+    cpu, cores = _cpu(plan), plan.candidate.fast_cores
     if cores is None:
         plan.leave("threads", "The number of cores is unknown.")
     else:
@@ -73,36 +67,37 @@ def choose_threads(plan: Plan) -> None:
     work = "Prompts and the checking of drafts use" if plan.settings.stages else "Prompts use"
     plan.choose("batch_threads", plan.settings.threads, f"{work} this count, not the one for single tokens.")
 
-    if plan.leave_if_inert("drafter_threads"):
+    if plan.leave_if_idle("drafter_threads"):
         return
-    if not drafts_from_file(plan.settings, plan.model, plan.draft) or not cores:
+    if not plan.candidate.drafts_from_file or not cores:
         plan.leave("drafter_threads", "The drafter runs on the model's threads.")
     elif plan.settings.drafter_on in ("cpu", "hybrid"):
-        threads = min(plan.settings.threads or cores, 16)
+        threads = min(plan.settings.threads or cores, _MOST_DRAFTER_THREADS)
         why = (
-            "The drafter and the model take turns, and a small model gains nothing from more than 16 threads."
+            "The drafter and the model take turns, and a small model gains nothing from more than"
+            f" {_MOST_DRAFTER_THREADS} threads."
         )
         plan.choose("drafter_threads", threads, why)
     else:
         plan.leave("drafter_threads", "The drafter takes turns with the model, on the same threads.")
 
 
-def choose_loading(plan: Plan) -> None:
+def choose_loading(plan: Builder) -> None:
     _choose_repack(plan)
     _choose_merge(plan)
     _choose_mmap(plan)
     _choose_mlock(plan)
 
 
-def _relies_on_first_touch(plan: Plan) -> bool:
-    return plan.settings.numa in ("distribute", "numactl") and len(cpu_nodes(plan.profile)) > 1
+def _relies_on_first_touch(plan: Builder) -> bool:
+    return plan.settings.numa in ("distribute", "numactl") and len(plan.setup.nodes) > 1
 
 
-def _choose_repack(plan: Plan) -> None:
-    if plan.leave_if_inert("repack"):
+def _choose_repack(plan: Builder) -> None:
+    if plan.leave_if_idle("repack"):
         return
     memory = plan.memory(repack=True)
-    if plan.caps.family != "ik":
+    if not plan.traits.rewrites_in_place:
         if memory.fits_ram is False:
             plan.choose(
                 "repack", False, "Repacking keeps a second copy of the weights, for which RAM has no room."
@@ -118,14 +113,14 @@ def _choose_repack(plan: Plan) -> None:
     elif _relies_on_first_touch(plan):
         plan.leave("repack", f"It turns mmap off. {_FIRST_TOUCH}")
     else:
-        count = len(_repacked(plan))
+        count = len(repacked(plan.candidate))
         plan.choose(
             "repack", True, f"It lays {count} tensors out for the CPU's fastest kernels, and RAM has room."
         )
 
 
-def _choose_merge(plan: Plan) -> None:
-    if plan.leave_if_inert("merge_up_gate"):
+def _choose_merge(plan: Builder) -> None:
+    if plan.leave_if_idle("merge_up_gate"):
         return
     if plan.fixed.mmap or plan.memory(merge_up_gate=True).fits_ram is not True:
         plan.leave("merge_up_gate", _KEEP_MMAP)
@@ -137,11 +132,11 @@ def _choose_merge(plan: Plan) -> None:
         )
 
 
-def _choose_mmap(plan: Plan) -> None:
-    if plan.leave_if_inert("mmap"):
+def _choose_mmap(plan: Builder) -> None:
+    if plan.leave_if_idle("mmap"):
         return
-    placement = plan.placement()
-    if plan.caps.family == "ik" and placement.overridden:
+    placement = place(plan.candidate)
+    if plan.traits.rewrites_in_place and placement.overridden:
         plan.leave("mmap", "ik turns mmap off by itself when it keeps tensors on the CPU.")
     elif placement.overridden and plan.memory(mmap=False).fits_ram and not _relies_on_first_touch(plan):
         plan.choose(
@@ -153,16 +148,12 @@ def _choose_mmap(plan: Plan) -> None:
         plan.leave("mmap", "It is on by default, and makes a second launch quick.")
 
 
-def _mostly_repacked(plan: Plan, host_mib: float) -> bool:
-    return plan.settings.repack is not False and total_bytes(_repacked(plan)) / MIB > host_mib / 2
+def _mostly_repacked(plan: Builder, host_mib: float) -> bool:
+    return plan.settings.repack is not False and total_bytes(repacked(plan.candidate)) / MIB > host_mib / 2
 
 
-def _repacked(plan: Plan) -> list[Tensor]:
-    return repacked(plan.model, plan.placement(), plan.settings, plan.profile, plan.caps)
-
-
-def _choose_mlock(plan: Plan) -> None:
-    memory, limit = plan.memory(), lock_limit_mib(plan.profile)
+def _choose_mlock(plan: Builder) -> None:
+    memory, limit = plan.memory(), plan.setup.lock_limit_mib
     weights = size_text(memory.host_weights_mib)
     if memory.placement == "gpu":
         plan.leave("mlock", "The weights that matter are on the GPU.")
@@ -174,7 +165,7 @@ def _choose_mlock(plan: Plan) -> None:
         plan.leave(
             "mlock", f"The locked-memory limit of {size_text(limit)} has no room for {weights} of weights."
         )
-    elif plan.caps.family != "ik" and _mostly_repacked(plan, memory.host_weights_mib):
+    elif not plan.traits.rewrites_in_place and _mostly_repacked(plan, memory.host_weights_mib):
         plan.leave("mlock", "Mainline does not lock the repacked copy, which is the one that it reads.")
     elif _relies_on_first_touch(plan):
         plan.leave("mlock", f"It reads the whole file at the start. {_FIRST_TOUCH}")

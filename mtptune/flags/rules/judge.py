@@ -1,30 +1,23 @@
-"""Trouble that can be seen before a launch. A check stays silent where it lacks the facts."""
+"""The two questions that `flags`, `check` and `sweep` ask of the rules."""
 
-from collections.abc import Callable, Iterator
+from mtptune.core.findings import Finding
+from mtptune.flags.candidate import Candidate
 
-from mtptune.core.findings import Finding, gravest_first
-from mtptune.flags.capabilities import Capabilities
-from mtptune.flags.predict.situation import Situation
-from mtptune.flags.rules import host, memory, model
-from mtptune.flags.tables.settings import Settings
-from mtptune.flags.with_defaults import with_overrides
-from mtptune.model.info import ModelInfo
-from mtptune.probe.profile import Profile
-
-_CHECKS: tuple[Callable[[Situation], Iterator[Finding]], ...] = (
-    *model.CHECKS,
-    *memory.CHECKS,
-    *host.CHECKS,
-)
+# Each topic's rules join the lists as it is imported.
+from mtptune.flags.rules import attention, drafting, gpu, host, memory, model  # noqa: F401
+from mtptune.flags.rules.ruling import IDLE_RULES, RULES, Ruling
+from mtptune.flags.tables.catalogue import canonical
 
 
-def hazards(
-    settings: Settings,
-    model: ModelInfo | None,
-    profile: Profile | None,
-    caps: Capabilities,
-    draft: ModelInfo | None = None,
-) -> list[Finding]:
-    """The gravest first."""
-    situation = Situation(settings, model and with_overrides(model, settings), profile, caps, draft)
-    return gravest_first(finding for check in _CHECKS for finding in check(situation))
+def judge(candidate: Candidate) -> list[Ruling]:
+    """What is wrong."""
+    return [ruling for test in RULES for ruling in test(candidate)]
+
+
+def idle_reason(name: str, candidate: Candidate) -> str | None:
+    """Why a setting or flag would change nothing. None where it would, or where that cannot be told."""
+    return next((why for test in IDLE_RULES.get(canonical(name), ()) if (why := test(candidate))), None)
+
+
+def idle_finding(name: str, why: str) -> Finding:
+    return Finding("setting-inert", "note", f"{name} changes nothing here: {why}.", "Leave it out.")

@@ -1,12 +1,14 @@
-"""The flags of both engines: their spellings, values and roles, as listed in catalogue.txt."""
+"""The flags of both engines: their spellings, values and roles, from the settings and from catalogue.txt."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
-_DIALECT_OF_LETTER = {"I": "ik", "J": "ik-june", "P": "mainline-9222", "M": "mainline"}
+from mtptune.flags.tables.dialects import DIALECTS
+from mtptune.flags.tables.settings import TABLE
+
 _VALUE_COUNTS = {"none": 0, "int": 1, "number": 1, "text": 1, "two": 2}
 
 
@@ -25,28 +27,49 @@ class Flag:
     def spelled_in(self, dialect: str) -> list[str]:
         return [spelling for spelling, dialects in self.spellings.items() if dialect in dialects]
 
-
-def _read_entry(entry: str, role: str, letters: str, value: str) -> Flag:
-    names, _, purpose = entry.partition(": ")
-    spellings = {}
-    for word in names.split():
-        spelling, _, only = word.partition("/")
-        spellings[spelling] = frozenset(_DIALECT_OF_LETTER[key] for key in (only or letters).strip("-"))
-    return Flag(next(iter(spellings)), spellings, role, value, purpose)
+    def families(self, word: str) -> set[str]:
+        """The engines that take this spelling."""
+        return {DIALECTS[name].family for name in self.spellings[plain(word)]}
 
 
-def _read_entries() -> Iterator[Flag]:
-    heading: list[str] = []
-    for line in files(__package__).joinpath("catalogue.txt").read_text("utf-8").splitlines():
-        if line.startswith("["):
-            heading = line.strip("[]").split()
-        elif line.startswith("-"):
-            yield from (_read_entry(entry.strip(), *heading) for entry in line.split(";"))
+def _read_entries(heading: str, entries: str, usual_purpose: str = "") -> Iterator[Flag]:
+    role, letters, value = heading.strip("[]").split()
+    for entry in entries.split(";"):
+        names, _, purpose = entry.strip().partition(": ")
+        spellings = {}
+        for word in names.split():
+            spelling, _, only = word.partition("/")
+            spellings[spelling] = frozenset(
+                name for name, row in DIALECTS.items() if row.takes(only or letters)
+            )
+        yield Flag(next(iter(spellings)), spellings, role, value, purpose or usual_purpose)
 
 
 @cache
 def all_flags() -> tuple[Flag, ...]:
-    return tuple(_read_entries())
+    flags: list[Flag] = []
+    for setting in TABLE.values():
+        for heading, _, entries in (line.partition("] ") for line in setting.flags):
+            flags += _read_entries(heading, entries, setting.help)
+    for line in files(__package__).joinpath("catalogue.txt").read_text("utf-8").splitlines():
+        if line.startswith("["):
+            heading = line
+        elif line.startswith("-"):
+            flags += _read_entries(heading, line)
+    return tuple(flags)
+
+
+def flags_with_role(role: str) -> list[str]:
+    return list(dict.fromkeys(flag.name for flag in all_flags() if flag.role == role))
+
+
+@cache
+def flags_of(name: str) -> frozenset[str]:
+    """The canonical flags that carry a setting. A flag stands for itself."""
+    if name not in TABLE:
+        return frozenset({canonical(name)})
+    written = (group[0] for way in TABLE[name].ways for group in way.flags)
+    return frozenset(map(canonical, (*written, *TABLE[name].carried_by)))
 
 
 @cache
@@ -74,6 +97,7 @@ def lookup(word: str, dialect: str | None = None) -> Flag | None:
     return next((flag for flag in found if dialect in flag.spellings[plain(word)]), next(iter(found), None))
 
 
+@lru_cache(4096)
 def canonical(flag: str) -> str:
     """One long name for all of a flag's spellings. An unknown flag keeps its own."""
     known = lookup(flag)

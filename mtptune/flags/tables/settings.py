@@ -1,57 +1,165 @@
-"""Engine-neutral settings. None leaves a setting to the engine."""
+"""Engine-neutral settings. Each field is the one row that says all about it; None leaves it to the engine.
+
+Validation, rendering, reading, the rules, the search and the manual all read these rows.
+"""
 
 import shlex
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from mtptune.core.errors import InputError, suggest
+from mtptune.flags.tables.dialects import OFF, ON, Dialect
+from mtptune.flags.tables.drafters import DrafterKind, kind_named
+from mtptune.flags.tables.setting import ANY, Need, Setting, Tries, Way
 
 Count = Annotated[int, Field(ge=1, le=1 << 30)]
 Index = Annotated[int, Field(ge=0, le=1 << 30)]
+Chain = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*(\+[a-z][a-z0-9-]*)*$", max_length=80)]
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q6_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "q8_KV"]
 
-# These change what the model writes or how much it can read, so a search never varies them unasked.
-CHANGES_OUTPUT = frozenset({"ctx", "kv_type", "slots", "extra"})
-
-# Kinds of speculation whose names start so draft from the text so far, with no model.
-LOOKUP_KINDS = ("ngram", "suffix")
-
-_SWITCHES = frozenset({"merge_up_gate", "mlock", "mmap", "repack", "flash_attn", "kv_offload"})
-_OFF = {"spec": "none", "numa": "off", "cpu_moe": 0}
+ALL_LAYERS = 999  # more than any model has
+_BOTH = (True, False)
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    threads: Count | None = None
-    batch_threads: Count | None = None
-    ctx: Count | None = None
-    batch: Count | None = None
-    ubatch: Count | None = None
-    slots: Count | None = None
-    gpu_layers: Index | None = None
-    cpu_moe: Index | Literal["all"] | None = None
-    merge_up_gate: bool | None = None
-    mlock: bool | None = None
-    mmap: bool | None = None
-    repack: bool | None = None
-    flash_attn: bool | None = None
-    mla: Annotated[int, Field(ge=0, le=3)] | None = None
-    kv_type: KvType | None = None
-    kv_offload: bool | None = None
+    # fmt: off
+    threads: Annotated[Count | None, Setting(
+        "threads for generating one token at a time", ["[speed IJPM int] --threads -t"], [Way(ANY, "-t {}")],
+        memory="none", scales_with="cores", tries=Tries(6, is_stepwise=True), log_fact="threads",
+    )] = None
+    batch_threads: Annotated[Count | None, Setting(
+        "threads for prompts and for verifying drafts",
+        ["[speed IJPM int] --threads-batch -tb"], [Way(ANY, "-tb {}")], memory="none", scales_with="cores",
+        tries=Tries(8, is_stepwise=True, prompt_only=True), log_fact="batch_threads",
+    )] = None
+    ctx: Annotated[Count | None, Setting(
+        "the context, in tokens", ["[context IJPM int] --ctx-size -c"], [Way(ANY, "-c {}")],
+        changes_output=True, memory="grows",
+        if_unmet="Check the model's own context length and the free memory.",
+    )] = None
+    batch: Annotated[Count | None, Setting(
+        "the most prompt tokens submitted at once", ["[speed IJPM int] --batch-size -b"], [Way(ANY, "-b {}")],
+        default=2048, memory="grows", if_unmet="Lower it, or raise ctx.",
+    )] = None
+    ubatch: Annotated[Count | None, Setting(
+        "the tokens computed in one pass over a prompt",
+        ["[speed IJPM int] --ubatch-size -ub"], [Way(ANY, "-ub {}")], default=512, memory="grows",
+        tries=Tries(7, is_stepwise=True, prompt_only=True), if_unmet="Raise batch to at least the same.",
+    )] = None
+    slots: Annotated[Count | None, Setting(
+        "how many requests are served at once", ["[context IJPM int] --parallel -np"], [Way(ANY, "-np {}")],
+        changes_output=True, log_fact="slots",
+    )] = None
+    gpu_layers: Annotated[Index | None, Setting(
+        "how many layers, counted from the last, go to the GPU",
+        ["[gpu IJPM text] --gpu-layers -ngl --n-gpu-layers"],
+        [Way(ALL_LAYERS, "-ngl all", "PM", read_only=True), Way(ANY, "-ngl {}")],
+        needs=["gpu"], scales_with="vram", tries=Tries(1, is_stepwise=True),
+        if_unmet="Use a build with a GPU back end that sees the device; `mtptune engines` shows both.",
+    )] = None
+    cpu_moe: Annotated[Index | Literal["all"] | None, Setting(
+        "keeps the experts of that many layers in RAM",
+        ["[gpu IJPM int] --n-cpu-moe -ncmoe", "[gpu IJPM none] --cpu-moe -cmoe: keeps all experts in RAM"],
+        [Way(0), Way("all", "--cpu-moe"), Way(ANY, "--n-cpu-moe {}")],
+        off=0, needs=["gpu", "offload", "experts"], scales_with="vram", tries=Tries(2, is_stepwise=True),
+    )] = None
+    merge_up_gate: Annotated[bool | None, Setting(
+        "merges each layer's up and gate experts at load", ["[speed IJ none] --merge-up-gate-experts -muge"],
+        [Way(True, "--merge-up-gate-experts"), Way(False)],
+        default=False, tries=Tries(10, _BOTH), log_fact="merged_layers",
+        if_unmet="Drop it: it needs experts whose up and gate tensors share a type and a device.",
+    )] = None
+    mlock: Annotated[bool | None, Setting(
+        "keeps the weights from being paged out", ["[speed IJP none] --mlock"],
+        [Way(True, "--load-mode mlock", also={"mmap": False}),
+         Way(True, "--load-mode mmap+mlock", also={"mmap": True}),
+         Way(True, "--load-mode mmap+mlock"), Way(True, "--mlock"), Way(False)],
+        if_unmet="Raise the limit on locked memory (`ulimit -l`), or drop it. This is not a lack of RAM.",
+    )] = None
+    mmap: Annotated[bool | None, Setting(
+        "maps the model file",
+        ["[speed P none] --mmap",
+         "[speed IJP none] --no-mmap: reads the weights into private memory, which must hold them"],
+        [Way(False, "--load-mode none"), Way(True, "--load-mode mmap"),
+         Way(False, "--no-mmap"), Way(True, "--mmap"), Way(True)],
+        default=True, tries=Tries(12, _BOTH), log_fact="mmap",
+    )] = None
+    repack: Annotated[bool | None, Setting(
+        "interleaves host weights at load",
+        ["[speed IJ none] --run-time-repack -rtr: interleaves host weights at load, and turns mmap off, so"
+         " they must fit in RAM",
+         "[speed PM none] --repack; --no-repack -nr: keeps host weights as the file has them"],
+        [Way(True, "--run-time-repack"), Way(True, "--repack"), Way(False, "--no-repack"),
+         Way(False, "", "IJ")],
+        tries=Tries(4, _BOTH),
+        if_unmet="Drop it: this build repacks none of the model's tensor types that are in RAM.",
+    )] = None
+    flash_attn: Annotated[bool | None, Setting(
+        "switches flash attention",
+        ["[speed IJPM text] --flash-attn -fa",
+         "[speed IJ none] --no-flash-attn -no-fa: turns flash attention off"],
+        [Way(True, "-fa on"), Way(False, "-fa off"), Way(True, "-fa"), Way(False, "-no-fa"), Way(False),
+         Way(True, "-fa auto", "IJ", read_only=True),
+         Way(True, "-fa 1", read_only=True), Way(False, "-fa 0", read_only=True),
+         *(Way(word in ON, f"-fa {word}", "PM", read_only=True) for word in (*ON[2:], *OFF[2:]))],
+        default=True, tries=Tries(5, _BOTH),
+        if_unmet="The model or back end lacks it. On a GPU, equal K and V cache types may bring it back.",
+    )] = None
+    mla: Annotated[Annotated[int, Field(ge=0, le=3)] | None, Setting(
+        "chooses the MLA implementation", ["[speed IJ int] --mla-use -mla"], [Way(ANY, "-mla {}")],
+        default=3, tries=Tries(11, (3, 1)), if_unmet="Drop it, or use the value that the engine chose.",
+    )] = None
+    kv_type: Annotated[KvType | None, Setting(
+        "the type of the K and V caches",
+        ["[context IJPM text] --cache-type-k -ctk: the K cache's type",
+         "[context IJPM text] --cache-type-v -ctv: the V cache's type"],
+        [Way(name, f"-ctk {name}, -ctv {name}", "IJ" * (name in ("q6_0", "q8_KV")))
+         for name in get_args(KvType)],
+        default="f16", changes_output=True,
+    )] = None
+    kv_offload: Annotated[bool | None, Setting(
+        "keeps each layer's KV cache on the GPU with its weights",
+        ["[gpu PM none] --kv-offload -kvo",
+         "[gpu IJPM none] --no-kv-offload -nkvo: keeps the KV cache in RAM"],
+        [Way(False, "--no-kv-offload"), Way(True, "--kv-offload"), Way(True)], needs=["gpu", "offload"],
+    )] = None
     # "interleave" and `numa_node` put numactl in front of the server; the others are the engine's own modes.
-    numa: Literal["off", "distribute", "isolate", "numactl", "interleave"] | None = None
-    numa_node: Index | None = None
-    # none, mtp, draft, ngram, another type that the build lists, or a chain such as "ngram+draft".
-    spec: Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*(\+[a-z][a-z0-9-]*)*$", max_length=80)] | None = None
-    draft_len: Count | None = None
-    draft_p_min: Annotated[float, Field(ge=0, le=1)] | None = None
-    ngram_match: Count | None = None
-    drafter_on: Literal["gpu", "cpu", "hybrid"] | None = None
-    drafter_threads: Count | None = None
-    extra: tuple[str, ...] = ()
+    numa: Annotated[Literal["off", "distribute", "isolate", "numactl", "interleave"] | None, Setting(
+        "how threads are spread over NUMA nodes", ["[speed IJPM text] --numa"],
+        [Way("off"), *(Way(mode, f"--numa {mode}") for mode in ("distribute", "isolate", "numactl"))],
+        off="off", needs=["nodes"], tries=Tries(3),
+    )] = None
+    numa_node: Annotated[Index | None, Setting("pins the server to one NUMA node", needs=["nodes"])] = None
+    spec: Annotated[Chain | None, Setting(
+        "the kind of speculation, or a chain of them", carried_by=["--spec-type", "--spec-stage", "-mtp"],
+        off="none", if_unmet="Pass one slot and the kind of speculation, and lower draft_p_min.",
+    )] = None
+    draft_len: Annotated[Count | None, Setting(
+        "the longest draft", stage_key="n_max", carried_by=["--draft-max", "--spec-draft-n-max"],
+        needs=["speculation"], memory="grows", tries=Tries(0, is_stepwise=True),
+    )] = None
+    draft_p_min: Annotated[Annotated[float, Field(ge=0, le=1)] | None, Setting(
+        "stops a draft when the drafter is less sure than this", stage_key="p_min",
+        carried_by=["--draft-p-min"], needs=["speculation", "drafter"], memory="none",
+    )] = None
+    ngram_match: Annotated[Count | None, Setting(
+        "how many tokens must match to start an n-gram draft", stage_key="ngram_size_n",
+        carried_by=["--spec-ngram-mod-n-match"], needs=["speculation", "ngram"], memory="none",
+    )] = None
+    drafter_on: Annotated[Literal["gpu", "cpu", "hybrid"] | None, Setting(
+        "where the drafter runs", carried_by=["-ngld", "-devd", "-cmoed", "--cpu-mtp"],
+        needs=["gpu", "speculation", "drafter"], tries=Tries(9, ("gpu", "hybrid", "cpu")),
+    )] = None
+    drafter_threads: Annotated[Count | None, Setting(
+        "the threads of a drafter in a file of its own", carried_by=["-td", "-tbd"],
+        needs=["speculation", "drafter"], memory="none", scales_with="cores",
+    )] = None
+    extra: Annotated[tuple[str, ...], Setting("flags that are passed through", changes_output=True)] = ()
+    # fmt: on
 
     @field_validator("*", mode="before")
     @classmethod
@@ -64,11 +172,11 @@ class Settings(BaseModel):
             value = value.strip().lower().replace("q8_kv", "q8_KV")
             if value in ("default", "null"):
                 return None
-        if name in _OFF and (value is False or value in ("off", "none", "false")):
-            return _OFF[name]
+        if (off := TABLE[name].off) is not None and (value is False or value in ("off", "none", "false")):
+            return off
         if name == "cpu_moe" and (value is True or value in ("on", "true")):
             return "all"
-        if isinstance(value, bool) and name not in _SWITCHES:
+        if isinstance(value, bool) and bool not in get_args(cls.model_fields[name].annotation):
             raise ValueError("it is not an on/off setting")
         return value
 
@@ -110,3 +218,21 @@ class Settings(BaseModel):
     def stages(self) -> tuple[str, ...]:
         """The kinds of speculation in use; empty for none."""
         return () if self.spec in (None, "none") else tuple(str(self.spec).split("+"))
+
+    @property
+    def drafters(self) -> tuple[DrafterKind, ...]:
+        return tuple(map(kind_named, self.stages))
+
+    def or_default(self, name: str, dialect: Dialect) -> Any:
+        value = getattr(self, name)
+        return dialect.defaults.get(name, TABLE[name].default) if value is None else value
+
+
+TABLE: Mapping[str, Setting] = {name: field.metadata[-1] for name, field in Settings.model_fields.items()}
+CHANGES_OUTPUT = frozenset(name for name, row in TABLE.items() if row.changes_output)
+STAGE_SETTINGS = tuple(name for name, row in TABLE.items() if row.stage_key)
+SPEC_SETTINGS = ("spec", *STAGE_SETTINGS)  # what and how far to draft, as opposed to where
+
+
+def needing(need: Need) -> list[str]:
+    return [name for name, row in TABLE.items() if need in row.needs]

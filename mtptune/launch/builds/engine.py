@@ -20,7 +20,6 @@ _BACK_ENDS = {
 
 # A build with the value has the key too, or something better in its place.
 _COVERED_BY = {"avx_vnni": "avx512_vnni", "fma": "avx2", "f16c": "avx2"}
-_UNREPORTED_BY_IK = frozenset({"amx", "dotprod"})
 _VECTOR_SETS = ("avx", "avx2", "avx512")
 
 
@@ -83,7 +82,7 @@ def missing_instructions(engine: Engine, cpu_isa: list[str]) -> list[str]:
     """What the CPU has and the build is known to lack."""
     if engine.caps.isa is None:
         return []
-    covered = set(engine.caps.isa) | (_UNREPORTED_BY_IK if engine.caps.family == "ik" else set())
+    covered = set(engine.caps.isa) | engine.caps.traits.unreported_isa
     return [name for name in cpu_isa if name not in covered and _COVERED_BY.get(name) not in covered]
 
 
@@ -91,7 +90,7 @@ def engine_findings(engine: Engine, profile: Profile) -> list[Finding]:
     findings = []
     rebuild = (
         "Build it on this machine with -DGGML_NATIVE=ON."
-        if engine.caps.family == "ik" or engine.name == "native"
+        if not engine.caps.traits.is_installable or engine.name == "native"
         else "`mtptune engines install native` builds one for this CPU."
     )
     cpu_isa = list(profile.cpu.isa)

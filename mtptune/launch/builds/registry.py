@@ -15,7 +15,8 @@ from mtptune.core.errors import InputError, suggest
 from mtptune.core.files import home, write_atomic, write_failure
 from mtptune.core.findings import Finding
 from mtptune.core.text import MIB, read_text
-from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
+from mtptune.flags.capabilities import Capabilities, of_dialect
+from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.launch.builds.engine import Engine, inspect_engine
 
 FORMAT = "mtptune-engines/1"
@@ -114,14 +115,16 @@ def _best(dialect: str | None) -> Engine:
     if candidates := [engine for engine in engines if family in (None, engine.caps.family)]:
         return max(candidates, key=lambda engine: (engine.caps.dialect == dialect != family, *merit(engine)))
     cause = f"No {family or 'llama-server'} build was found." + "".join(f" {each.message}" for each in broken)
-    if family == "ik":
-        raise InputError(cause, "Build ik_llama.cpp, then run `mtptune engines add ik PATH`.")
+    if family and not DIALECTS[family].is_installable:
+        raise InputError(
+            cause, f"Build {DIALECTS[family].project}, then run `mtptune engines add {family} PATH`."
+        )
     raise InputError(cause, _GET_ONE)
 
 
 def merit(engine: Engine) -> tuple[bool, bool, int]:
     """ik first, then a build that sees a GPU, then the one that uses most of this CPU."""
-    return engine.caps.family == "ik", bool(engine.caps.gpu), len(engine.caps.isa or ())
+    return engine.caps.traits.is_preferred, bool(engine.caps.gpu), len(engine.caps.isa or ())
 
 
 def _is_installed(name: str, path: Path) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mtptune.core.findings import Finding
-from mtptune.flags.tables.settings import LOOKUP_KINDS, Settings
+from mtptune.flags.tables.settings import TABLE, Settings
 from mtptune.launch.logs.facts import drafts, weights_mib
 
 Facts = Mapping[str, Any]
@@ -48,7 +48,7 @@ def effect_findings(effects: Iterable[Effect]) -> list[Finding]:
             f"{effect.setting.replace('_', '-')}-not-in-effect",
             "warning",
             f"{effect.setting}={_word(effect.asked)} was asked for and is not in effect: {effect.evidence}.",
-            _FIXES.get(effect.setting, "Look for a later flag or a config file that overrides it."),
+            TABLE[effect.setting].if_unmet,
         )
         for effect in effects
         if effect.in_effect is False
@@ -62,7 +62,8 @@ def _word(value: Any) -> str:
 def _equals(fact: str) -> Callable[[Any, Facts], Verdict]:
     def check(asked: Any, facts: Facts) -> Verdict:
         found = facts.get(fact)
-        return _SILENT if found is None else (found == asked, f"the log shows {fact} = {_word(found)}")
+        seen = bool(found) if isinstance(asked, bool) else found  # a switch may show as a count
+        return _SILENT if found is None else (seen == asked, f"the log shows {fact} = {_word(found)}")
 
     return check
 
@@ -106,11 +107,6 @@ def _repack(asked: bool, facts: Facts) -> Verdict:
         return not asked, "the load repacked no tensor"
     count = facts.get("repacked_tensors")
     return asked, f"{count} tensors were repacked" if count else "the log shows a buffer of repacked weights"
-
-
-def _merge(asked: bool, facts: Facts) -> Verdict:
-    merged = facts.get("merged_layers")
-    return _SILENT if merged is None else (bool(merged) == asked, f"{merged} layers were merged")
 
 
 def _flash_attn(asked: bool, facts: Facts) -> Verdict:
@@ -159,38 +155,21 @@ def _spec(asked: str, facts: Facts) -> Verdict:
         return False, "the engine started no speculator"
     if drafted is None:
         return None, "no request has had the chance to draft"
-    if all(stage.startswith(LOOKUP_KINDS) for stage in asked.split("+")):
+    if not any(kind.uses_model for kind in Settings(spec=asked).drafters):
         return None, "nothing was drafted, but n-grams draft only where text repeats"
     return False, "nothing was drafted"
 
 
 _CHECKS: dict[str, Callable[[Any, Facts], Verdict]] = {
-    "threads": _equals("threads"),
-    "batch_threads": _equals("batch_threads"),
     "ctx": _ctx,
     "batch": _batch("n_batch", "n_ctx"),
     "ubatch": _batch("n_ubatch", "n_batch"),
-    "slots": _equals("slots"),
     "gpu_layers": _gpu_layers,
-    "merge_up_gate": _merge,
     "mlock": _mlock,
-    "mmap": _equals("mmap"),
     "repack": _repack,
     "flash_attn": _flash_attn,
     "mla": _mla,
     "kv_type": _kv_type,
     "spec": _spec,
-}
-
-_FIXES = {
-    "ctx": "Check the model's own context length and the free memory.",
-    "batch": "Lower it, or raise ctx.",
-    "ubatch": "Raise batch to at least the same.",
-    "gpu_layers": "Use a build with a GPU back end that sees the device; `mtptune engines` shows both.",
-    "merge_up_gate": "Drop it: it needs experts whose up and gate tensors share a type and a device.",
-    "mlock": "Raise the limit on locked memory (`ulimit -l`), or drop it. This is not a lack of RAM.",
-    "repack": "Drop it: this build repacks none of the model's tensor types that are in RAM.",
-    "flash_attn": "The model or back end lacks it. On a GPU, equal K and V cache types may bring it back.",
-    "mla": "Drop it, or use the value that the engine chose.",
-    "spec": "Pass one slot and the kind of speculation, and lower draft_p_min.",
+    **{name: _equals(row.log_fact) for name, row in TABLE.items() if row.log_fact},
 }

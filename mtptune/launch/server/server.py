@@ -183,7 +183,11 @@ class Server:
         if self._caps.has("-lv") and self._caps.has("--spec-draft-n-max"):
             ours = ("-lv", "4", *ours)
         # ik would otherwise overwrite llama.log in the user's working folder with a trace of its own.
-        if self._caps.family == "ik" and self._caps.has("--log-file") and "--log-file" not in command.args:
+        if (
+            self._caps.traits.writes_trace_log
+            and self._caps.has("--log-file")
+            and "--log-file" not in command.args
+        ):
             with suppress(OSError):
                 (home() / "logs").mkdir(parents=True, exist_ok=True)
                 ours = ("--log-file", str(home() / "logs" / "ik-trace"), *ours)

@@ -22,7 +22,7 @@ _OTHER_FORMAT = "Use --format llama-swap, systemd or sh."
 
 def write(job: Job) -> Body:
     winner = job.winner
-    if winner.caps.family == "ik":
+    if not winner.caps.traits.reads_presets:
         raise InputError(
             "The winner runs on ik_llama.cpp, which has no presets.",
             f"{_OTHER_FORMAT} For a preset, sweep with a mainline build.",

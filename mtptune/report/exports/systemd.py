@@ -36,7 +36,7 @@ def write(job: Job) -> Body:
         "[Service]",
         "Type=exec",
         *_user(),
-        *(_TRACE_FOLDER if job.winner.caps.family == "ik" else []),
+        *(_TRACE_FOLDER if job.winner.caps.traits.writes_trace_log else []),
         *(f"Environment={_quoted(f'{name}={value}')}" for name, value in command.env.items()),
         f"ExecStart={start}",
         *(["LimitMEMLOCK=infinity"] if job.locks_memory else []),

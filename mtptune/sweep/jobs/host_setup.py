@@ -7,10 +7,10 @@ from pathlib import Path
 
 from mtptune.check.user_command import Locate, Typed, read_typed
 from mtptune.core.errors import InputError
+from mtptune.flags.drafter_match import check_drafter
 from mtptune.launch.builds.engine import Engine
 from mtptune.launch.builds.registry import find_engine
 from mtptune.launch.process.meters import Nvml, Rapl
-from mtptune.model.drafter import check_drafter
 from mtptune.model.info import ModelInfo
 from mtptune.model.reader import read_model
 from mtptune.probe.machine import current_profile

@@ -11,8 +11,10 @@ from typing import Any
 from mtptune.check.user_command import Typed
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import split_flags
 from mtptune.flags.predict.speed import estimate_speed
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, engine_findings
 from mtptune.launch.logs.failure import ServerError
@@ -63,7 +65,9 @@ def make_job(
     }
     speed = None
     if subject.engines:
-        speed = estimate_speed(subject.models[0], subject.settings, profile, subject.engines[0].caps)
+        speed = estimate_speed(
+            Candidate(Setup(subject.engines[0].caps, subject.models[0], profile), subject.settings)
+        )
     header = Header(
         kind=kind,
         started=datetime.now(UTC).isoformat(timespec="seconds"),

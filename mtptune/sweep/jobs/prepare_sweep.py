@@ -3,13 +3,13 @@
 from mtptune.check.user_command import Typed
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.roles import is_about_speed
-from mtptune.flags.setup import uses_rpc
 from mtptune.flags.tables.catalogue import role_of
-from mtptune.flags.tables.settings import CHANGES_OUTPUT, Settings
+from mtptune.flags.tables.settings import CHANGES_OUTPUT, TABLE, Settings
 from mtptune.probe.profile import Profile
 from mtptune.probe.profile_files import load_profile
 from mtptune.sweep.jobs.host_setup import Site, read_site
@@ -33,7 +33,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
     """For this machine, or for the one that `site` describes."""
     usual = drafter_placement.WORKLOADS if options.compare_drafter else WORKLOADS
     workloads = request.workloads(split=not options.compare_drafter, usual=usual)
-    shared = load_profile(options.shared) if options.shared else None
+    shared = load_profile(options.shared, TABLE) if options.shared else None
     site = site or read_site(options, request)
     typed, here = site.typed, site.machine.profile
     starts, findings = seeds(shared, here, site.model) if shared else ([], [])
@@ -83,8 +83,8 @@ def _inherited(typed: Typed) -> Settings:
     """What a rival must share with the baseline, so that it does the same job."""
     settings = typed.settings
     # Only the user knows how much the other machines can hold.
-    remote = uses_rpc(settings)
-    kept = CHANGES_OUTPUT | ({"gpu_layers", "cpu_moe"} if remote else set())
+    remote = Candidate(typed.setup(), settings).uses_rpc
+    kept = CHANGES_OUTPUT | {name for name, row in TABLE.items() if remote and row.scales_with == "vram"}
     values = {name: value for name, value in settings.given().items() if name in kept}
     groups = split_flags(settings.extra, typed.engine.caps)
     extra = joined(g for g in groups if not is_about_speed(g[0]) or (remote and role_of(g[0]) == "gpu"))

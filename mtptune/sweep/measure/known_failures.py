@@ -1,19 +1,15 @@
 """Learning from a failure, so that no launch is spent on settings that must fail the same way."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from mtptune.flags.tables.settings import Settings
+from mtptune.flags.tables.settings import TABLE, Settings, needing
 from mtptune.sweep.measure.config import Config, describe, differences
 from mtptune.sweep.samples.sample import CONTEXT, Sample
 
 MEMORY_REASONS = ("out_of_memory", "over_cap")
 # A lost request or a full context says nothing about the settings.
 _FAULTS = ("load_hang", "request_hang", "crash", "garbage", "diverged", "rejected_flag", "load_error")
-
-_TAKE_NO_MEMORY = {"threads", "batch_threads", "drafter_threads", "draft_p_min", "ngram_match"}
-_MORE_TAKES_MORE = {"ctx", "batch", "ubatch", "draft_len"}
 
 
 @dataclass
@@ -63,9 +59,9 @@ def _has(config: Config, values: dict[str, object]) -> bool:
 
 
 def _needs_as_much(settings: Settings, failed: Settings, sample: Sample) -> bool:
-    names: Iterable[str] = differences(settings, failed).keys() - _TAKE_NO_MEMORY
+    names = {name for name in differences(settings, failed) if TABLE[name].memory != "none"}
     if not failed.stages:  # a drafter only adds to what did not fit without one
-        names = set(names) - {"spec", "draft_len", "drafter_on"}
+        names -= {"spec", *needing("speculation")}
     return all(_takes_more(name, getattr(settings, name), getattr(failed, name), sample) for name in names)
 
 
@@ -77,4 +73,4 @@ def _takes_more(name: str, value: object, failed: object, sample: Sample) -> boo
     on_gpu = any(word in (sample.cause or "") for word in ("VRAM", "GPU", "CUDA"))
     if name == "cpu_moe":
         return on_gpu and mine < theirs
-    return (name in _MORE_TAKES_MORE or (name == "gpu_layers" and on_gpu)) and mine > theirs
+    return (TABLE[name].memory == "grows" or (name == "gpu_layers" and on_gpu)) and mine > theirs

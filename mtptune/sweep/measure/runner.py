@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from mtptune.flags.tables.drafters import STEADY_KINDS
 from mtptune.launch.logs.failure import ServerError
 from mtptune.launch.process.resource_monitor import Sampler, Usage
 from mtptune.launch.server.client import Client
 from mtptune.launch.server.completion import Completion
 from mtptune.launch.server.server import Server
 from mtptune.sweep.measure.config import Ask, Config, Trial
-from mtptune.sweep.runs.draft_curve import MODEL_DRAFTERS
 from mtptune.sweep.runs.folder import log_name
 from mtptune.sweep.samples.sample import Sample
 from mtptune.sweep.samples.validity import FEWEST_TOKENS, TEXT_KEPT_CHARS, Flaw, flaw
@@ -189,7 +189,7 @@ class _Visit:
         )
 
     def _unmet(self, config: Config) -> dict[str, str]:
-        silent = set(config.settings.stages) & set(MODEL_DRAFTERS) and self.client.drafted == 0
+        silent = set(config.settings.stages) & set(STEADY_KINDS) and self.client.drafted == 0
         return self.unmet | ({"spec": "nothing was drafted"} if silent else {})
 
     def _flaw(self, ask: Ask, answer: Completion) -> Flaw | None:

@@ -6,13 +6,12 @@ from operator import attrgetter
 from statistics import fmean, geometric_mean, linear_regression
 from typing import Any
 
-from mtptune.flags.predict.speculation import tokens_per_pass
+from mtptune.flags.predict.speculation import MAX_DRAFT_LEN, tokens_per_pass
+from mtptune.flags.tables.drafters import STEADY_KINDS
+from mtptune.flags.tables.settings import SPEC_SETTINGS
 from mtptune.sweep.runs.result import Curve, Point
 from mtptune.sweep.samples.sample import Sample, acceptance, grouped, known
 
-SPEC_SETTINGS = ("spec", "draft_len", "draft_p_min", "ngram_match")
-MODEL_DRAFTERS = ("mtp", "draft")  # these draft on every pass, so their gain can be predicted
-LONGEST_DRAFT = 16
 PRIOR_DRAFTS = 5  # how many drafts the overall rate counts for at a position that few drafts reached
 
 
@@ -62,7 +61,7 @@ def _rest(sample: Sample) -> dict[str, Any]:
 
 def _fixed_length(sample: Sample) -> int | None:
     """The length of every draft of this request, unless a threshold may have cut some short."""
-    fixed = _spec(sample) in MODEL_DRAFTERS and sample.settings.get("draft_p_min") == 0
+    fixed = _spec(sample) in STEADY_KINDS and sample.settings.get("draft_p_min") == 0
     length = sample.settings.get("draft_len")
     return length if fixed and sample.drafted and isinstance(length, int) and length > 0 else None
 
@@ -125,7 +124,7 @@ def _position_counts(samples: list[Sample]) -> list[tuple[float, int]]:
 def _predict(samples: list[Sample], cost: PassCost) -> list[Point]:
     rate, counts = _token_acceptance(samples), _position_counts(samples)
     points, alive, tokens = [], 1.0, 1.0
-    for length in range(1, LONGEST_DRAFT + 1):
+    for length in range(1, MAX_DRAFT_LEN + 1):
         reached, accepted = counts[length - 1] if length <= len(counts) else (0, 0)
         alive *= (accepted + PRIOR_DRAFTS * rate) / (reached + PRIOR_DRAFTS)
         tokens += alive
@@ -135,7 +134,7 @@ def _predict(samples: list[Sample], cost: PassCost) -> list[Point]:
 
 def _survival(samples: list[Sample]) -> list[float] | None:
     shares, alive = [], 1.0
-    for reached, accepted in _position_counts(samples)[:LONGEST_DRAFT]:
+    for reached, accepted in _position_counts(samples)[:MAX_DRAFT_LEN]:
         alive *= min(1, accepted / reached) if reached else 0
         shares.append(alive)
     return shares or None

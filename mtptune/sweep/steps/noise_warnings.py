@@ -7,7 +7,7 @@ from operator import attrgetter
 from statistics import median
 
 from mtptune.core.findings import Finding, Severity
-from mtptune.sweep.runs.draft_curve import MODEL_DRAFTERS
+from mtptune.flags.tables.drafters import STEADY_KINDS
 from mtptune.sweep.runs.result import Result
 from mtptune.sweep.samples.sample import Sample, grouped, known
 from mtptune.sweep.samples.stats import jitter, level
@@ -102,7 +102,7 @@ def _unmet(timed: list[Sample]) -> Iterator[Finding]:
 def _dead(timed: list[Sample]) -> Iterator[Finding]:
     for spec, own in grouped(timed, lambda sample: str(sample.settings.get("spec"))).items():
         drafted, accepted = sum(known(own, "drafted")), sum(known(own, "accepted"))
-        if spec in MODEL_DRAFTERS and drafted > 200 and accepted < DEAD_ACCEPTANCE * drafted:
+        if spec in STEADY_KINDS and drafted > 200 and accepted < DEAD_ACCEPTANCE * drafted:
             message = (
                 f"With spec={spec}, {accepted:.0f} of {drafted:.0f} drafts were accepted: that is a fault."
             )

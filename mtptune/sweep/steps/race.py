@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from mtptune.flags.tables.settings import LOOKUP_KINDS
+from mtptune.flags.tables.settings import SPEC_SETTINGS
 from mtptune.sweep.measure.config import Config, differences
 from mtptune.sweep.measure.session import Session
-from mtptune.sweep.runs.draft_curve import SPEC_SETTINGS
 from mtptune.sweep.samples.stats import Estimate, Measure, jitter, pool, ratio, without_luck
 
 # The spread of a paired log ratio that is assumed until the race has measured its own. Speculation's
@@ -89,10 +88,10 @@ class Standings:
 
 
 def _differ_in_lookups_alone(one: Config, other: Config) -> bool:
-    stages = (*one.settings.stages, *other.settings.stages)
+    kinds = (*one.settings.drafters, *other.settings.drafters)
     changed = differences(one.settings, other.settings).keys()
     alike = one.engine == other.engine and changed <= set(SPEC_SETTINGS)
-    return alike and all(stage.startswith(LOOKUP_KINDS) for stage in stages)
+    return alike and not any(kind.uses_model for kind in kinds)
 
 
 def expected_noise(session: Session, usual: float) -> float:

@@ -5,16 +5,16 @@ from typing import Any
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.flags.tables.settings import CHANGES_OUTPUT, Settings
+from mtptune.flags.tables.settings import CHANGES_OUTPUT, TABLE, Settings, needing
 from mtptune.model.info import ModelInfo
 from mtptune.probe.match import SIMILAR, distance
 from mtptune.probe.profile import Node, Profile, SharedResult
 
 MAX_SEEDS = 3
 
-_THREADS = ("threads", "batch_threads", "drafter_threads")
-_LAYER_COUNTS = {"gpu_layers", "cpu_moe"}
-_NEED_A_GPU = {*_LAYER_COUNTS, "drafter_on", "kv_offload"}
+SAME_VRAM_SHARE = 0.98  # drivers report one card's size a little differently
+_THREADS = [name for name, row in TABLE.items() if row.scales_with == "cores"]
+_LAYER_COUNTS = {name for name, row in TABLE.items() if row.scales_with == "vram"}
 
 
 def seeds(shared: Profile, here: Profile, model: ModelInfo) -> tuple[list[Settings], list[Finding]]:
@@ -62,12 +62,14 @@ def _kinship(result: SharedResult, model: ModelInfo) -> float | None:
 def _fitted(result: SharedResult, shared: Profile, here: Profile, model: ModelInfo) -> Settings:
     dropped = set(CHANGES_OUTPUT)
     if not here.gpus or not shared.gpus:
-        dropped |= _NEED_A_GPU
-    elif result.model.fingerprint != model.fingerprint or _vram_mib(here) < 0.98 * _vram_mib(shared):
+        dropped |= set(needing("gpu"))
+    elif result.model.fingerprint != model.fingerprint or _vram_mib(here) < SAME_VRAM_SHARE * _vram_mib(
+        shared
+    ):
         dropped |= _LAYER_COUNTS  # they say what fitted there; the proposal knows what fits here
     nodes = _usable_nodes(here)
     if len(nodes) < 2:
-        dropped |= {"numa", "numa_node"}
+        dropped |= set(needing("nodes"))
     values = Settings.from_values({k: v for k, v in result.settings.items() if k not in dropped}).given()
     their_node = next((node for node in shared.numa if node.id == result.settings.get("numa_node")), None)
     our_node = None

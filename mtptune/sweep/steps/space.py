@@ -5,23 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import joined, split_flags
 from mtptune.flags.commands.command import Command
-from mtptune.flags.commands.rendering import render
 from mtptune.flags.predict.memory import estimate_memory
-from mtptune.flags.propose.proposal import propose
-from mtptune.flags.rules.inert import inert_reason
-from mtptune.flags.rules.judge import hazards
+from mtptune.flags.propose.proposal import build
+from mtptune.flags.rules.judge import judge
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import role_of
-from mtptune.flags.tables.settings import LOOKUP_KINDS, Settings
+from mtptune.flags.tables.drafters import NGRAM
+from mtptune.flags.tables.setting import Need
+from mtptune.flags.tables.settings import Settings, needing
 from mtptune.launch.builds.engine import Engine
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
 from mtptune.sweep.measure.config import Config, describe, differences
 from mtptune.sweep.samples.sample import BASELINE
-
-_DRAFTER_SETTINGS = ("draft_p_min", "drafter_on", "drafter_threads")
-_MEMORY_HAZARDS = ("ram-short", "vram-short", "repack-memory", "mlock-limit")
 
 
 @dataclass
@@ -53,6 +52,12 @@ class Space:
         assert self.fixed.ctx is not None
         return self.fixed.ctx // (self.fixed.slots or 1)
 
+    def setup(self, engine: Engine) -> Setup:
+        return Setup(engine.caps, self.model, self.profile, self.draft, self.env)
+
+    def candidate(self, config: Config) -> Candidate:
+        return Candidate(self.setup(engine_of(config)), config.settings)
+
     def is_free(self, name: str) -> bool:
         return name not in self.fixed.given()
 
@@ -62,9 +67,7 @@ class Space:
 
     def around(self, engine: Engine, fixed: Settings) -> Settings:
         if (key := (engine.name, fixed)) not in self._proposals:
-            self._proposals[key] = propose(
-                self.model, self.profile, engine.caps, draft=self.draft, fixed=fixed
-            ).settings
+            self._proposals[key] = build(self.setup(engine), fixed).settings
         return self._proposals[key]
 
     def plain(self, engine: Engine) -> Settings:
@@ -96,18 +99,9 @@ class Space:
             changes["extra"] = joined(group for group in groups if role_of(group[0]) != "drafting")
         return self.vary(config, **changes)
 
-    def is_inert(self, name: str, config: Config) -> bool:
-        return bool(inert_reason(name, config.settings, self.model, self.profile, engine_of(config).caps))
-
     def _build(self, engine: Engine, settings: Settings, label: str | None = None) -> Config:
-        rendered = render(
-            settings,
-            engine.caps,
-            model=str(self.model.path),
-            draft=str(self.draft.path) if self.draft else None,
-            program=str(engine.path),
-            model_info=self.model,
-        )
+        candidate = Candidate(self.setup(engine), settings)
+        rendered = candidate.render(str(engine.path))
         own: Command = rendered.command
         command = replace(own, env=self.env, prefix=own.prefix or self.prefix)
         changed = differences(settings, self.plain(engine))
@@ -123,19 +117,15 @@ class Space:
             settings=settings,
             model=str(self.model.path),
             under_test=frozenset({"spec", *changed}),
-            obstacle=refused[0] if refused else self._obstacle(engine, settings),
+            obstacle=refused[0] if refused else self._obstacle(engine, candidate),
         )
 
-    def _obstacle(self, engine: Engine, settings: Settings) -> str | None:
-        for finding in hazards(settings, self.model, self.profile, engine.caps, self.draft):
-            if finding.severity == "error" and finding.id not in _MEMORY_HAZARDS:
-                return finding.message
-        mine, proposal = (
-            estimate_memory(self.model, one, self.profile, engine.caps, self.draft)
-            for one in (settings, self.plain(engine))
-        )
+    def _obstacle(self, engine: Engine, candidate: Candidate) -> str | None:
+        if fatal := [ruling for ruling in judge(candidate) if ruling.effect in ("refused", "fails")]:
+            return fatal[0].finding.message
         # Where even the proposal seems not to fit, the estimate cannot choose, and launches have to.
-        if mine.fits is False and proposal.fits is not False:
+        proposal = Candidate(candidate.setup, self.plain(engine))
+        if estimate_memory(candidate).fits is False and estimate_memory(proposal).fits is not False:
             return "By the estimate it does not fit in memory."
         return None
 
@@ -146,10 +136,10 @@ def engine_of(config: Config) -> Engine:
 
 
 def without_idle_drafting(settings: Settings) -> Settings:
-    if "ngram" not in settings.stages:
-        settings = settings.replace(ngram_match=None)
-    if not settings.stages:
-        return settings.replace(**dict.fromkeys(("draft_len", *_DRAFTER_SETTINGS)))
-    if all(stage.startswith(LOOKUP_KINDS) for stage in settings.stages):
-        return settings.replace(**dict.fromkeys(_DRAFTER_SETTINGS))
-    return settings
+    kinds = settings.drafters
+    met: dict[Need, bool] = {
+        "speculation": bool(kinds),
+        "drafter": any(kind.uses_model for kind in kinds),
+        "ngram": NGRAM in kinds,
+    }
+    return settings.replace(**{name: None for need in met if not met[need] for name in needing(need)})

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from mtptune.check.review import review
 from mtptune.check.user_command import Typed
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import Words, joined
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.roles import depends_on, is_about_speed
 from mtptune.flags.commands.wrappers import split_prefix
 from mtptune.flags.tables.catalogue import canonical, role_of
-from mtptune.flags.tables.settings import LOOKUP_KINDS
-from mtptune.flags.with_defaults import DEFAULT_BATCH, drafter_needs_whole_batch
+from mtptune.flags.tables.drafters import kind_named
+from mtptune.flags.tables.settings import TABLE
 from mtptune.probe.profile import Profile
 
 # They pay off when a prompt is sent again, which a measurement never does.
@@ -44,7 +45,7 @@ class Part:
 
 
 def take_apart(typed: Typed, profile: Profile) -> list[Part]:
-    reviewed = review(typed.command, typed.engine.caps, model=typed.model, draft=typed.draft, profile=profile)
+    reviewed = review(typed.command, typed.setup(profile))
     parts = [Part(index, words, True, None) for index, words in enumerate(split_prefix(typed.command.prefix))]
     for flag in reviewed.flags:
         verdict, why = None, flag.why
@@ -63,9 +64,8 @@ def take_apart(typed: Typed, profile: Profile) -> list[Part]:
 
 
 def _guards_drafter(typed: Typed) -> bool:
-    settings = typed.settings
-    is_raised = (settings.batch or 0) > DEFAULT_BATCH
-    return is_raised and drafter_needs_whole_batch(settings, typed.engine.caps)
+    candidate = Candidate(typed.setup(), typed.settings)
+    return candidate.needs_whole_batch and candidate.run.batch > TABLE["batch"].default
 
 
 def goes_with(part: Part, parts: Collection[Part]) -> frozenset[Part]:
@@ -83,7 +83,7 @@ def goes_with(part: Part, parts: Collection[Part]) -> frozenset[Part]:
 
 def _is_ngram(part: Part) -> bool:
     value = "".join(part.words[1:]).partition(":")[0]
-    return part.name == "--spec-type" and all(kind.startswith(LOOKUP_KINDS) for kind in value.split(","))
+    return part.name == "--spec-type" and not any(kind_named(kind).uses_model for kind in value.split(","))
 
 
 def _uses_file(part: Part) -> bool:

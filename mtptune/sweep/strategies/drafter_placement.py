@@ -5,11 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from mtptune.core.errors import InputError
-from mtptune.flags.rules.inert import inert_reason, spec_kinds
+from mtptune.flags.candidate import Candidate
+from mtptune.flags.rules.drafting import spec_kinds
+from mtptune.flags.rules.judge import idle_reason
+from mtptune.flags.tables.drafters import STEADY_KINDS
 from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.measure.session import Session
-from mtptune.sweep.runs.draft_curve import MODEL_DRAFTERS
 from mtptune.sweep.runs.result import Placement, Result, Speeds, gain_fields
 from mtptune.sweep.samples.sample import BASELINE, CONFIRM
 from mtptune.sweep.steps import finalists, full_context
@@ -30,7 +32,7 @@ class DrafterPlacement:
     def configs(self) -> dict[str, Config]:
         """By place. The model's own placement is the same in all, so the VRAM saved is the drafter's."""
         space, engine = self.space, self.space.engines[0]
-        kinds = [kind for kind in spec_kinds(space.model, space.draft, engine.caps) if kind in MODEL_DRAFTERS]
+        kinds = [kind for kind in spec_kinds(space.setup(engine)) if kind in STEADY_KINDS]
         if not kinds or not space.is_free("drafter_on") or space.fixed.spec == "none":
             raise InputError(
                 "There is no drafter to place: no usable MTP head or --draft, or --set has fixed it.",
@@ -39,7 +41,7 @@ class DrafterPlacement:
         settings = space.proposed(engine, spec=kinds[0], drafter_on="gpu")
         off = space.config(engine, settings.replace(spec="none"))
         configs = {"off": replace(off, id=BASELINE, label="no speculation")}
-        no_gpu = inert_reason("drafter_on", settings, space.model, space.profile, engine.caps)
+        no_gpu = idle_reason("drafter_on", Candidate(space.setup(engine), settings))
         for place in PLACES:
             label = f"drafter on {place}"
             config = space.config(engine, settings.replace(drafter_on=None if no_gpu else place))

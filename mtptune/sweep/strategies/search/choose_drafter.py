@@ -1,9 +1,10 @@
 """Choosing the speculation to race: measure a few draft lengths, and predict the rest."""
 
-from mtptune.flags.rules.inert import spec_kinds
+from mtptune.flags.rules.drafting import spec_kinds
+from mtptune.flags.tables.drafters import STEADY_KINDS
 from mtptune.sweep.measure.config import Ask, Config, Trial
 from mtptune.sweep.measure.session import Session
-from mtptune.sweep.runs.draft_curve import MODEL_DRAFTERS, best_length, curves, passes
+from mtptune.sweep.runs.draft_curve import best_length, curves, passes
 from mtptune.sweep.samples.sample import known
 from mtptune.sweep.steps.space import Space, engine_of
 
@@ -18,13 +19,13 @@ HOPELESS_GAIN = 0.9  # a drafter predicted below this on its best workload is no
 def kinds(space: Space, plain: Config) -> list[str]:
     if not space.is_free("spec"):
         return [space.fixed.spec] if space.fixed.spec and space.fixed.stages else []
-    return spec_kinds(space.model, space.draft, engine_of(plain).caps)
+    return spec_kinds(space.setup(engine_of(plain)))
 
 
 def expected_launches(space: Space, plain: Config) -> int:
     alone = [kind for kind in kinds(space, plain) if "+" not in kind]
-    ladder = 1 if engine_of(plain).caps.per_request_draft else len(LADDER)
-    return sum(ladder + 2 if kind in MODEL_DRAFTERS else 1 for kind in alone)
+    ladder = 1 if engine_of(plain).caps.traits.per_request_draft else len(LADDER)
+    return sum(ladder + 2 if kind in STEADY_KINDS else 1 for kind in alone)
 
 
 def rivals(
@@ -40,7 +41,7 @@ def rivals(
         if kind.rpartition("+")[2] in allowed and "+" in kind:
             continue
         start = space.with_speculation(plain, kind)
-        if kind not in MODEL_DRAFTERS or start.obstacle:
+        if kind not in STEADY_KINDS or start.obstacle:
             firsts.append(start)
             continue
         rungs = _climb(session, space, start, until_s)
@@ -65,7 +66,7 @@ def _behind_ngrams(space: Space, config: Config) -> Config:
 
 def _climb(session: Session, space: Space, start: Config, until_s: float) -> list[Config]:
     """Time the ladder: in one launch where a request can set its own draft, else one for each rung."""
-    shared = engine_of(start).caps.per_request_draft
+    shared = engine_of(start).caps.traits.per_request_draft
     points = (*LADDER, THRESHOLD) if shared else LADDER
     rungs = list(dict.fromkeys(space.vary(start, draft_len=k, draft_p_min=p) for k, p in points))
     if len(rungs) < len(LADDER) or session.spent_s + len(LADDER) * session.cost_s() > until_s:

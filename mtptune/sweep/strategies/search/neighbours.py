@@ -5,20 +5,23 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from mtptune.flags.setup import no_gpu_reason
-from mtptune.flags.with_defaults import DEFAULT_BATCH, DEFAULT_UBATCH
+from mtptune.flags.predict.speculation import MAX_DRAFT_LEN
+from mtptune.flags.rules.judge import idle_reason
+from mtptune.flags.tables.settings import SPEC_SETTINGS, TABLE
 from mtptune.sweep.measure.config import Config
-from mtptune.sweep.runs.draft_curve import LONGEST_DRAFT, MODEL_DRAFTERS, SPEC_SETTINGS
 from mtptune.sweep.samples.objective import Objective
-from mtptune.sweep.steps.space import Space, engine_of
+from mtptune.sweep.steps.space import Space
 
 Changes = Iterator[dict[str, Any]]
 
-LONGEST_NGRAM_DRAFT = 64
 LONGER_DRAFT_SHARE = 0.5  # of drafted tokens; with fewer accepted, drafts are more likely too long
 STARVED_SHARE = 0.8  # of the present bandwidth; threads that the probe saw read less cannot decode faster
-# These have an order, so after a step that helped, the next step is worth a try.
-STEPWISE = ("threads", "batch_threads", "draft_len", "ubatch", "gpu_layers", "cpu_moe")
+SMALLEST_UBATCH, LARGEST_UBATCH = 64, 8192  # the range seen in reports
+LAYER_STEPS = 16  # a step moves this fraction of the layers; a guess
+_TRIED = sorted(
+    ((name, row.tries) for name, row in TABLE.items() if row.tries), key=lambda pair: pair[1].rank
+)
+STEPWISE = {name for name, tries in _TRIED if tries.is_stepwise}
 
 
 def moves(
@@ -26,11 +29,17 @@ def moves(
 ) -> dict[str, list[Config]]:
     """By choice, the likeliest to matter first. Nothing fixed, inert, inexpressible or too large."""
     found = {"engine": _other_engines(space, config)}
-    for name, changes in (
-        {"draft_len": partial(_draft_len, accepted_share=accepted_share)} | _CHOICES
-    ).items():
-        if space.is_free(name) and _bears_on(name, objective) and not space.is_inert(name, config):
-            found[name] = [space.vary(config, **change) for change in changes(space, config)]
+    candidate, steps = (
+        space.candidate(config),
+        _STEPS | {"draft_len": partial(_draft_len, share=accepted_share)},
+    )
+    for name, tries in _TRIED:
+        is_relevant = objective != Objective.DECODE or not tries.prompt_only
+        if space.is_free(name) and is_relevant and not idle_reason(name, candidate):
+            now = config.settings.or_default(name, candidate.traits)
+            listed = ({name: value} for value in tries.values if value != now)
+            changes = listed if tries.values else steps[name](space, config)
+            found[name] = [space.vary(config, **change) for change in changes]
     worthwhile = {
         name: [one for one in dict.fromkeys(group) if one != config and not one.obstacle]
         for name, group in found.items()
@@ -46,16 +55,13 @@ def lighter(space: Space, config: Config) -> Config:
         changes["cpu_moe"] = "all"
     elif _has_gpu(space, config):
         changes["gpu_layers"] = _gpu_layers_now(space, config) * 3 // 4
-    return space.vary(config, **changes, ubatch=max(64, (settings.ubatch or DEFAULT_UBATCH) // 2))
-
-
-def _bears_on(name: str, objective: Objective) -> bool:
-    """Batch sizes only shape the reading of a prompt."""
-    return objective != Objective.DECODE or name not in ("ubatch", "batch_threads")
+    return space.vary(
+        config, **changes, ubatch=max(SMALLEST_UBATCH, (settings.ubatch or TABLE["ubatch"].default) // 2)
+    )
 
 
 def _has_gpu(space: Space, config: Config) -> bool:
-    return not no_gpu_reason(config.settings, space.profile, engine_of(config).caps)
+    return not space.candidate(config).no_gpu
 
 
 def _other_engines(space: Space, config: Config) -> list[Config]:
@@ -90,27 +96,24 @@ def _batch_threads(space: Space, config: Config) -> Changes:
     return ({"batch_threads": count} for count in _thread_counts(space, now))
 
 
-def _draft_len(space: Space, config: Config, accepted_share: float | None) -> Changes:
-    settings = config.settings
-    if not settings.stages:
+def _draft_len(space: Space, config: Config, share: float | None) -> Changes:
+    """`share` is of the drafted tokens that were accepted."""
+    if not config.settings.stages:
         return
-    now = settings.draft_len or LONGEST_DRAFT
-    if settings.stages[-1] in MODEL_DRAFTERS:
-        step, longest = max(1, now // 3), LONGEST_DRAFT
-        lengths = (now + step, now - step)
-    else:
-        lengths, longest = (now * 2, now // 2), LONGEST_NGRAM_DRAFT
-    length = lengths[0] if accepted_share is None or accepted_share >= LONGER_DRAFT_SHARE else lengths[1]
+    kind, now = config.settings.drafters[-1], config.settings.draft_len or MAX_DRAFT_LEN
+    step, longest = max(1, now // 3), kind.longest_draft
+    longer, shorter = (now + step, now - step) if kind.is_steady else (now * 2, now // 2)
+    length = longer if share is None or share >= LONGER_DRAFT_SHARE else shorter
     if 1 <= length <= longest:
         yield {"draft_len": length}
 
 
 def _ubatch(space: Space, config: Config) -> Changes:
     settings = config.settings
-    now = settings.ubatch or DEFAULT_UBATCH
+    now = settings.ubatch or TABLE["ubatch"].default
     for size in (now * 2, now // 2):
-        if 64 <= size <= min(8192, settings.ctx or size):
-            yield {"ubatch": size, "batch": max(size, settings.batch or DEFAULT_BATCH)}
+        if SMALLEST_UBATCH <= size <= min(LARGEST_UBATCH, settings.ctx or size):
+            yield {"ubatch": size, "batch": max(size, settings.batch or TABLE["batch"].default)}
 
 
 def _gpu_layers_now(space: Space, config: Config) -> int:
@@ -119,7 +122,7 @@ def _gpu_layers_now(space: Space, config: Config) -> int:
 
 
 def _gpu_layers(space: Space, config: Config) -> Changes:
-    now, step = _gpu_layers_now(space, config), max(1, space.model.n_layers // 16)
+    now, step = _gpu_layers_now(space, config), max(1, space.model.n_layers // LAYER_STEPS)
     if now <= space.model.n_layers:  # with everything on the GPU, fewer layers are never faster
         yield from ({"gpu_layers": count} for count in (now + step, now - step) if count >= 0)
 
@@ -127,7 +130,7 @@ def _gpu_layers(space: Space, config: Config) -> Changes:
 def _cpu_moe(space: Space, config: Config) -> Changes:
     layers, now = space.model.n_layers, config.settings.cpu_moe
     if now:
-        yield {"cpu_moe": max(0, (layers if now == "all" else int(now)) - max(1, layers // 16))}
+        yield {"cpu_moe": max(0, (layers if now == "all" else int(now)) - max(1, layers // LAYER_STEPS))}
 
 
 def _numa(space: Space, config: Config) -> Changes:
@@ -143,29 +146,12 @@ def _numa(space: Space, config: Config) -> Changes:
         yield {"numa": "numactl", "numa_node": node.id, "mmap": False} | own
 
 
-def _switch(name: str, default: Callable[[Config], bool]) -> Callable[[Space, Config], Changes]:
-    def flip(space: Space, config: Config) -> Changes:
-        now = getattr(config.settings, name)
-        yield {name: not (default(config) if now is None else now)}
-
-    return flip
-
-
-def _each(name: str, *values: Any) -> Callable[[Space, Config], Changes]:
-    return lambda space, config: ({name: value} for value in values)
-
-
-_CHOICES: dict[str, Callable[[Space, Config], Changes]] = {
+# For the settings whose rows list no values to try.
+_STEPS: dict[str, Callable[[Space, Config], Changes]] = {
     "gpu_layers": _gpu_layers,
     "cpu_moe": _cpu_moe,
     "numa": _numa,
-    "repack": _switch("repack", lambda config: engine_of(config).caps.family == "mainline"),
-    "flash_attn": _switch("flash_attn", lambda config: True),
     "threads": _threads,
     "ubatch": _ubatch,
     "batch_threads": _batch_threads,
-    "drafter_on": _each("drafter_on", "gpu", "hybrid", "cpu"),
-    "merge_up_gate": _switch("merge_up_gate", lambda config: False),
-    "mla": _each("mla", 3, 1),
-    "mmap": _switch("mmap", lambda config: True),
 }

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mtptune.core.findings import Finding
-from mtptune.flags.tables.settings import Settings
+from mtptune.flags.tables.settings import SPEC_SETTINGS, Settings
 from mtptune.sweep.measure.config import Config, describe, differences
 from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.measure.session import Session
-from mtptune.sweep.runs.draft_curve import SPEC_SETTINGS
 from mtptune.sweep.runs.result import Change, Result, gain_fields
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.samples.sample import acceptance
@@ -175,7 +174,7 @@ class Search:
                 for name, config in helped.items()
                 if getattr(leader.settings, name, None) != getattr(before.settings, name, None)
             }
-            open_choices = None if leader.engine != before.engine else moved & set(STEPWISE)
+            open_choices = None if leader.engine != before.engine else moved & STEPWISE
             if leader == before:
                 break
         return leader

@@ -1,11 +1,23 @@
 """Whether a drafter can serve a model, judged from the two headers by the engines' own rules."""
 
+from pathlib import Path
+
 from mtptune.core.errors import InputError
-from mtptune.model.info import ASSISTANT_ARCHS, SPECIAL_DRAFTERS, ModelInfo
+from mtptune.flags.tables.drafters import DRAFT, kind_of_file
+from mtptune.model.info import ASSISTANT_ARCHS, ModelInfo
+from mtptune.model.reader import read_model
 
 # Both engines allow for padding at the end of a vocabulary, and for renamed control tokens at its start.
 _MAX_SIZE_DIFFERENCE = 128
 _FIRST_COMPARED = 5
+
+
+def read_with_drafter(model: Path, draft: Path | None) -> tuple[ModelInfo, ModelInfo | None]:
+    """A model, and a drafter that is known to suit it."""
+    target, drafter = read_model(model), read_model(draft) if draft else None
+    if drafter:
+        check_drafter(target, drafter)
+    return target, drafter
 
 
 def check_drafter(model: ModelInfo, draft: ModelInfo) -> None:
@@ -19,7 +31,7 @@ def check_drafter(model: ModelInfo, draft: ModelInfo) -> None:
 def drafter_problem(model: ModelInfo, draft: ModelInfo) -> str | None:
     if draft.is_mtp_drafter:
         return _head_problem(model, draft) or (_vocabulary_problem(model, draft) if draft.tokens else None)
-    if draft.arch in SPECIAL_DRAFTERS:
+    if kind_of_file(draft) is not DRAFT:
         return None  # these borrow the target's vocabulary, or map their own to it
     return _vocabulary_problem(model, draft) or _special_token_problem(model, draft)
 

@@ -151,7 +151,7 @@ def test_run_shows_what_took_effect(cli, server_path, mtp_model):
     assert 0 < data["reply"]["accepted"] <= data["reply"]["drafted"]
 
 
-def test_failure_kind_04_a_run_shows_that_nothing_drafted(cli, ik_path, small_model):
+def test_a_run_shows_that_nothing_drafted(cli, ik_path, small_model):
     text = f"llama-server -m {small_model} -md {small_model} -t 1 -c 128"
     outcome = cli("check", text, "--engine", ik_path, "--run", "--json")
     assert {"drafter-unused", "spec-not-in-effect"} <= set(ids(outcome))

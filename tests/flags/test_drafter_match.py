@@ -1,7 +1,7 @@
 import pytest
 
 from mtptune.core.errors import InputError
-from mtptune.model.drafter import check_drafter, drafter_problem
+from mtptune.flags.drafter_match import check_drafter, drafter_problem
 from tests.support.planning import head_only, model
 
 TOKENS = [f"t{index}" for index in range(320)]

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from mtptune.check.readers.shell import parse_command
 from mtptune.check.review import guess_family, review
-from mtptune.flags.capabilities import DIALECTS, of_dialect
+from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.commands.command import Command
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import all_flags
+from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.launch.builds.engine import inspect_engine
 from mtptune.model.reader import read_model
 from mtptune.probe.profile_files import load_profile
@@ -22,12 +24,16 @@ CPU, GPU = load_profile("xeon-e5-2680v4"), load_profile("ddr5-6000-24gb-gpu")
 
 
 @pytest.fixture(scope="module")
+def reviewed(command, caps, *, model=None, profile=None, draft=None, **options):
+    return review(command, Setup(caps, model, profile, draft), **options)
+
+
 def moe(tmp_path_factory):
     return read_model(write_model(tmp_path_factory.mktemp("moe") / "moe.gguf", arch="qwen3moe", experts=4))
 
 
 def check(flags, dialect="ik", **known):
-    return review(parse_command(f"llama-server -m m {flags}"), of_dialect(dialect), **known)
+    return reviewed(parse_command(f"llama-server -m m {flags}"), of_dialect(dialect), **known)
 
 
 def corrected(result):
@@ -67,11 +73,11 @@ def findings(result):
         ("--spec-type mtp:nmax=3", "ik", "--spec-type mtp"),
     ],
 )
-def test_failure_kind_17_old_and_foreign_spellings_are_translated(flags, dialect, expected):
+def test_old_and_foreign_spellings_are_translated(flags, dialect, expected):
     result = check(flags, dialect)
     assert corrected(result) == expected
     assert findings(result)["flags-rejected"].severity == "error"
-    assert "flags-rejected" not in findings(review(result.command, of_dialect(dialect)))
+    assert "flags-rejected" not in findings(reviewed(result.command, of_dialect(dialect)))
 
 
 @pytest.mark.parametrize(
@@ -82,35 +88,35 @@ def test_failure_kind_17_old_and_foreign_spellings_are_translated(flags, dialect
         ("ik-june", "active", "-md d"),
     ],
 )
-def test_failure_kind_04_a_draft_file_without_a_type(dialect, verdict, expected):
+def test_a_draft_file_without_a_type_is_given_one(dialect, verdict, expected):
     result = check("-md d", dialect)
     assert (verdicts(result), corrected(result)) == ([verdict], expected)
     assert ("drafter-unused" in findings(result)) == (verdict == "inert")
     assert result.asked.args == ("-m", "m", "-md", "d")
 
 
-def test_failure_kind_19_an_override_separates_up_and_gate(moe):
+def test_an_override_separates_up_and_gate_and_is_corrected(moe):
     result = check("-ngl 99 -ot blk.1.ffn_gate_exps=CUDA0 -ot exps=CPU", model=moe, profile=GPU)
     assert verdicts(result) == ["active", "harmful", "active"]
     assert "In layer 1," in findings(result)["override-splits-fused-experts"].message
     assert "on CPU" in findings(result)["override-sizes"].message
-    again = review(result.command, of_dialect("ik"), model=moe, profile=GPU)
+    again = reviewed(result.command, of_dialect("ik"), model=moe, profile=GPU)
     assert "override-splits-fused-experts" not in findings(again)
 
 
-def test_failure_kind_19_holds_only_where_experts_are_fused(moe):
+def test_splitting_up_and_gate_harms_only_where_experts_are_fused(moe):
     for dialect, flags in (("mainline", ""), ("ik", "-no-fmoe")):
         result = check(f"-ot ffn_up_exps=CPU {flags}", dialect, model=moe, profile=GPU)
         assert "override-splits-fused-experts" not in findings(result)
 
 
-def test_failure_kind_19_without_the_file_the_remedy_spares_whole_layers():
+def test_without_the_file_the_remedy_spares_whole_layers():
     result = check(r"-ot 'blk\.[0-3]\.=CUDA0' -ot 'ffn_(up|down)_exps=CPU'")
     assert "override-splits-fused-experts" in findings(result)
     assert result.command.args[3] == r"blk\.(?!(0|1|2|3)\.)\d+\.ffn_(up|gate)_exps=CPU"
 
 
-def test_failure_kind_19_rules_that_match_nothing_or_come_too_late(moe):
+def test_rules_that_match_nothing_or_come_too_late_are_inert(moe):
     result = check("-ot exps=CPU -ot blk.1.ffn_down_exps=CUDA0 -ot blk.77=CPU", model=moe, profile=GPU)
     assert (verdicts(result), corrected(result)) == (["active", "inert", "inert"], "-ot exps=CPU")
     assert "first match wins" in result.flags[2].why
@@ -121,38 +127,38 @@ def test_patterns_that_are_broken_or_would_backtrack(moe):
     assert verdicts(result) == ["rejected", "rejected", "active"]
 
 
-def test_failure_kind_10_overrides_on_several_gpus():
+def test_overrides_on_several_gpus_are_warned_of():
     several = check("-ot blk.1.=CUDA0 -ot blk.2.=CUDA1")
     assert "GGML_SCHED_MAX_COPIES=1" in findings(several)["overrides-with-pipeline-copies"].fix
     assert "overrides-with-pipeline-copies" not in findings(check("-ot exps=CPU", profile=GPU))
 
 
-def test_failure_kind_11_a_large_micro_batch_on_a_gpu():
+def test_a_large_micro_batch_on_a_gpu_is_warned_of():
     assert "large-ubatch" in findings(check("-b 4096 -ub 4096", profile=GPU))
     assert "large-ubatch" not in findings(check("-b 4096 -ub 4096", profile=CPU))
 
 
-def test_failure_kind_03_ik_is_given_one_slot_for_mtp():
+def test_ik_is_given_one_slot_for_mtp():
     result = check("--spec-type mtp -np 4")
     assert (verdicts(result), corrected(result)) == (["active", "harmful"], "--spec-type mtp -np 1")
 
 
-def test_failure_kind_07_mtp_is_taken_out_for_a_file_without_a_head(moe):
+def test_mtp_is_taken_out_for_a_file_without_a_head(moe):
     result = check("--spec-type ngram-mod --spec-type mtp:n_max=2", model=moe)
     assert corrected(result) == "--spec-type ngram-mod"
     assert findings(result)["mtp-unavailable"].severity == "error"
 
 
-def test_failure_kind_15_flash_attention_is_turned_on_for_a_quantized_v_cache():
+def test_flash_attention_is_turned_on_for_a_quantized_v_cache():
     assert corrected(check("-ctv q8_0 -fa off", "mainline")) == "-ctv q8_0 -fa on"
     assert corrected(check("-ctv q8_0 -no-fa")) == "-ctv q8_0 -fa on"
 
 
-def test_failure_kind_18_repack_beside_a_gpu(moe):
+def test_repack_beside_a_gpu_is_called_harmful(moe):
     assert verdicts(check("-ngl 99 -cmoe -rtr", model=moe, profile=GPU)) == ["active", "active", "harmful"]
 
 
-def test_failure_kind_21_threads_are_cut_to_the_cores():
+def test_threads_are_cut_to_the_cores():
     assert corrected(check("-t 28", profile=CPU)) == "-t 14"
     assert corrected(check("-t 28", profile=CPU, elsewhere=True)) == "-t 28"
 
@@ -189,8 +195,8 @@ def test_cpu_mtp_is_kept_where_listed_and_composed_elsewhere(mtp_model):
     known = {"model": read_model(mtp_model), "profile": GPU}
     command = parse_command("llama-server -m m --spec-type draft-mtp --cpu-mtp")
     caps = of_dialect("mainline")
-    assert review(command, caps, **known).command.args[-2:] == ("-ot", r"^blk\.(2)\.=CPU")
-    assert review(command, replace(caps, options=caps.options | {"--cpu-mtp"}), **known).command == command
+    assert reviewed(command, caps, **known).command.args[-2:] == ("-ot", r"^blk\.(2)\.=CPU")
+    assert reviewed(command, replace(caps, options=caps.options | {"--cpu-mtp"}), **known).command == command
 
 
 def test_draft_threads_are_moved_to_where_ik_reads_them():
@@ -242,15 +248,15 @@ def test_any_command_gets_a_verdict_per_flag_and_a_correction_that_is_accepted(
     moe, dialect, command, profile, has_model
 ):
     known = {"model": moe if has_model else None, "profile": profile}
-    result = review(command, of_dialect(dialect), **known)
+    result = reviewed(command, of_dialect(dialect), **known)
     assert tuple(word for flag in result.flags for word in flag.words) == command.args
-    again = review(result.command, of_dialect(dialect), **known)
+    again = reviewed(result.command, of_dialect(dialect), **known)
     assert [flag for flag in again.flags if flag.verdict in ("renamed", "rejected")] == []
 
 
 @examples(max_examples=30)
 @given(command=commands(_MAIN))
 def test_the_real_binaries_accept_any_corrected_command(server_path, command):
-    result = review(command, inspect_engine(server_path).caps, profile=CPU)
+    result = reviewed(command, inspect_engine(server_path).caps, profile=CPU)
     ran = subprocess.run([server_path, *result.command.args, "--version"], capture_output=True, check=False)
     assert ran.returncode == 0, result.command

@@ -1,0 +1,200 @@
+"""The dialects of llama-server, and how each behaves. Code asks for a trait, never for a name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+ON, OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    """A trait's default is what recent mainline does."""
+
+    name: str
+    family: str
+    project: str
+    letters: str  # it takes the flags that the catalogue and the settings mark with any of these
+    defaults: Mapping[str, Any]  # of settings, where a Setting's own default does not hold
+    default_flags: str  # what it does unasked, beyond what every dialect does
+    choices: Mapping[str, tuple[str, ...]]  # the words that a flag takes
+    special_values: Mapping[str, tuple[str, ...]]  # that a flag takes besides its numbers
+    drafters: tuple[str, ...]  # as Capabilities.spec_types
+    mtp_archs: frozenset[str]  # whose embedded MTP head it runs
+    mtp_file_archs: frozenset[str]  # of the separate MTP heads that it loads
+    repack_rows: Mapping[str, Mapping[str, int]]  # by instruction set ("" for any) and type: rows interleaved
+
+    # Recognising and choosing a build
+    help_marks: tuple[str, ...] = ()  # patterns; the dialect with the most marks, all found, is the build's
+    unlisted_flags: tuple[str, ...] = ()  # its help omits these, some spellings and some values
+    is_preferred: bool = False
+    is_installable: bool = True  # by `mtptune engines install`
+    needs_avx2: bool = False
+    unreported_isa: frozenset[str] = frozenset()
+    misread_archs: frozenset[str] = frozenset()
+
+    # The server
+    environment_wins: bool = False  # LLAMA_ARG_* variables override the command line
+    writes_trace_log: bool = False  # llama.log, in the working folder
+    reads_presets: bool = True
+    attaches_thread_pool: bool = True
+
+    # Speculation
+    inline_stages: Literal["never", "in_chains", "always"] = "never"  # KIND:KEY=VALUE
+    chains_freely: bool = True  # else only a lookup followed by a steady drafter
+    drafts_unasked: bool = False  # a draft file alone turns drafting on
+    recognises_drafter_files: bool = True  # those with an MTP block, and DFlash files
+    idle_drafters: tuple[str, ...] = ()  # parsed, and never drafted with
+    has_draft_params: bool = False  # the drafter has a command line of its own, and the model's cache types
+    per_request_draft: bool = False  # a request can set its own draft length and threshold
+    drafting_with_slots: Literal["runs", "drops_mtp", "refuses"] = "runs"
+    drafter_needs_whole_batch: bool = False  # it hands a draft model the prompt at once, or aborts
+    keeps_first_mtp_token: bool = False  # whatever the threshold
+    runs_one_mtp_block: bool = False
+    loads_idle_mtp_head: bool = False
+    mtp_in_main_context: bool = False  # which then holds the head's cache, and a batch of logits
+    saves_whole_states: bool = False  # it can roll any draft back from one copy of the state, in RAM
+
+    # Memory
+    fits_unasked: bool = True  # it changes an unset placement or context to suit the free VRAM
+    shares_cache: bool = True  # slots may draw on one pool
+    compacts_window: bool = True  # sliding-window layers keep only their window, unasked
+    mla_archs: frozenset[str] = frozenset()  # where the `mla` setting chooses the cache
+    aborting_cpu_caches: frozenset[str] = frozenset()  # with flash attention
+    offloads_output_first: bool = True
+    moves_last_experts_first: bool = False
+    rewrites_in_place: bool = False  # repacking, merging or an override to the CPU turns mmap off
+    merges_experts: bool = False
+    fuses_up_and_gate: bool = False
+    graph_split_modes: tuple[str, ...] = ()
+
+    def takes(self, letters: str) -> bool:
+        return any(letter in letters for letter in self.letters)
+
+
+def _rows(count: int, types: str) -> dict[str, int]:
+    return dict.fromkeys(types.split(), count)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_LOOKUPS = ("ngram-mod", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
+_QWEN = _names("qwen35 qwen35moe")
+_MAINLINE_MTP = _QWEN | _names(
+    "qwen3next qwen4exp glm4moe glm-dsa glm5-next deepseek2 deepseek32 deepseek4 deepseek41 step35 mimo2 "
+    "nemotron_h_moe bailingmoe3 cohere2moe hy_v3 mellum xing4_0"
+)
+
+_IK = Dialect(
+    name="ik",
+    family="ik",
+    project="ik_llama.cpp",
+    letters="I",
+    defaults={"slots": 1, "repack": False, "draft_len": 16, "draft_p_min": 0.75},
+    default_flags="-fa on, -fa 1, -mla 3, -amb 256, -np 1, -gr, -mea 256, --fit-margin 1024, -grt f16",
+    choices={"--flash-attn": ("on", "off", "auto", "1", "0"),
+             "--split-mode": ("none", "layer", "attn", "graph")},
+    special_values={},
+    drafters=("draft", "mtp", "dflash", "dspark", *_LOOKUPS, "suffix"),
+    mtp_archs=_QWEN | _names("glm4moe glm-dsa deepseek4 step35 openpangu"),
+    mtp_file_archs=_names("gemma4-assistant gemma4_mtp step35 deepseek4"),
+    repack_rows={
+        "": _rows(8, "Q4_0 Q8_0 Q8_K Q8_KV IQ4_XS MXFP4")
+        | _rows(4, "Q5_0 Q6_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ2_K IQ3_K")
+        | _rows(4, "IQ4_K IQ5_K IQ4_KS IQ5_KS IQ2_BN"),
+        "avx512_bf16": _rows(16, "F16 BF16"),
+    },
+    help_marks=("--run-time-repack", r"(?m)^ {0,9}--spec-type.*k=v"),
+    unlisted_flags=(
+        "--gpu-layers", "--gpu-layers-draft", "--split-mode", "--tensor-split", "--device", "--device-draft",
+        "--main-gpu", "--max-gpu", "--offload-policy", "--no-offload-only-active-experts", "--alias", "--peg",
+        "--fused-delta-net", "--rope-cache", "--swa-compress",
+    ),
+    is_preferred=True,
+    is_installable=False,
+    needs_avx2=True,
+    unreported_isa=_names("amx dotprod"),
+    misread_archs=_names("granitemoe"),
+    environment_wins=True,
+    writes_trace_log=True,
+    reads_presets=False,
+    inline_stages="always",
+    chains_freely=False,
+    recognises_drafter_files=False,
+    has_draft_params=True,
+    per_request_draft=True,
+    drafting_with_slots="refuses",
+    drafter_needs_whole_batch=True,
+    keeps_first_mtp_token=True,
+    mtp_in_main_context=True,
+    saves_whole_states=True,
+    fits_unasked=False,
+    shares_cache=False,
+    compacts_window=False,
+    mla_archs=_names("deepseek2 glm-dsa mistral4 bailingmoe3"),
+    aborting_cpu_caches=_names("q5_0 q5_1 bf16"),
+    offloads_output_first=False,
+    moves_last_experts_first=True,
+    rewrites_in_place=True,
+    merges_experts=True,
+    fuses_up_and_gate=True,
+    graph_split_modes=("graph", "attn"),
+)  # fmt: skip
+_IK_JUNE = replace(
+    _IK,
+    name="ik-june",
+    letters="J",
+    drafters=("draft", "mtp", *_LOOKUPS, "suffix"),
+    mtp_archs=_QWEN | _names("glm4moe glm-dsa"),
+    help_marks=("--run-time-repack",),
+    inline_stages="in_chains",
+    drafts_unasked=True,
+    drafting_with_slots="drops_mtp",
+)
+_MAINLINE = Dialect(
+    name="mainline",
+    family="mainline",
+    project="llama.cpp",
+    letters="M",
+    defaults={"slots": 4, "repack": True, "draft_len": 3, "draft_p_min": 0},
+    default_flags="--jinja, --fit on, --fit-target 1024, --repack, --mmap, -kvo, --cache-prompt, --warmup,"
+    " -ngl auto, --load-mode auto, -ctkd f16, -ctvd f16, --no-context-shift",
+    choices={"--flash-attn": ("auto", *ON, *OFF), "--split-mode": ("none", "layer", "row", "tensor")},
+    special_values={
+        "--gpu-layers": ("all", "auto"),
+        "--gpu-layers-draft": ("all", "auto"),
+        "--parallel": ("-1",),
+    },
+    drafters=("draft", "mtp", "eagle3", "dflash", "dspark", "dflash2", "lilicorr", *_LOOKUPS),
+    mtp_archs=_MAINLINE_MTP,
+    mtp_file_archs=_MAINLINE_MTP | {"gemma4-assistant"},
+    repack_rows={
+        "avx2": _rows(8, "Q4_0 Q4_K IQ4_NL MXFP4"),
+        "avx512": _rows(8, "Q2_K"),
+        "dotprod": _rows(4, "Q4_0 IQ4_NL MXFP4 Q8_0 Q1_0") | _rows(8, "Q4_K Q5_K Q6_K"),
+        "amx": _rows(32, "Q4_0 Q4_1 Q8_0 Q4_K Q5_K Q6_K IQ4_XS"),
+    },
+    help_marks=("--load-mode",),
+)
+_MAINLINE_9222 = replace(
+    _MAINLINE,
+    name="mainline-9222",
+    letters="P",
+    defaults={**_MAINLINE.defaults, "draft_len": 16, "draft_p_min": 0.75},
+    drafters=("draft", "mtp", "eagle3", *_LOOKUPS),
+    mtp_archs=_QWEN,
+    mtp_file_archs=_QWEN,
+    help_marks=(),
+    attaches_thread_pool=False,
+    drafts_unasked=True,
+    recognises_drafter_files=False,
+    idle_drafters=("eagle3",),
+    runs_one_mtp_block=True,
+    loads_idle_mtp_head=True,
+)
+
+# A family's own name is that of its newest dialect.
+DIALECTS = {dialect.name: dialect for dialect in (_IK, _IK_JUNE, _MAINLINE_9222, _MAINLINE)}
+FAMILIES = tuple(dict.fromkeys(dialect.family for dialect in DIALECTS.values()))

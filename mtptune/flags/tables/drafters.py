@@ -1,0 +1,80 @@
+"""The kinds of speculation. `Dialect.drafters` says which engine runs which."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mtptune.model.info import ModelInfo
+
+_MODEL_OPTIONS = {"n_max": "--spec-draft-n-max", "n_min": "--spec-draft-n-min", "p_min": "--spec-draft-p-min"}
+
+
+@dataclass(frozen=True, eq=False)
+class DrafterKind:
+    name: str  # in the `spec` setting
+    source: Literal["head", "file", "lookup"]  # a head may be in the model's file, or in one of its own
+    # The flag for each option, keyed by ik's name for it, in builds that do not write options inline.
+    option_flags: Mapping[str, str] = field(default_factory=_MODEL_OPTIONS.copy)
+    listed_as: str = ""  # in Capabilities.spec_types, if not by its name
+    title: str = ""
+    file_archs: tuple[str, ...] = ()  # a file of one of these is made for this kind, and cannot answer alone
+    is_recognised: bool = False  # its file alone turns it on, where the dialect recognises drafter files
+    is_steady: bool = False  # it drafts on every pass, so its gain can be predicted; it may follow a lookup
+    snapshots_state: bool = False  # a recurrent model's state is copied for each position of its drafts
+    assumed_acceptance: float = 0.7  # a guess, until a sweep measures it
+    longest_draft: int = 16  # that the search tries; ik's default
+
+    @property
+    def uses_model(self) -> bool:
+        """It drafts with weights, not from the text so far."""
+        return self.source != "lookup"
+
+
+def _lookup(name: str, option_flags: Mapping[str, str], listed_as: str = "") -> DrafterKind:
+    return DrafterKind(name, "lookup", option_flags, listed_as, longest_draft=64)  # mainline's default
+
+
+def _map(name: str) -> DrafterKind:
+    ends = {"n_max": "size-m", "ngram_size_n": "size-n", "ngram_min_hits": "min-hits"}
+    return _lookup(name, {key: f"--spec-{name}-{end}" for key, end in ends.items()})
+
+
+MTP = DrafterKind(
+    "mtp", "head", title="the MTP head", is_steady=True, snapshots_state=True, assumed_acceptance=0.8
+)
+DRAFT = DrafterKind("draft", "file", title="the draft model", is_steady=True)
+NGRAM = _lookup(
+    "ngram",
+    {
+        "n_max": "--spec-ngram-mod-n-max",
+        "n_min": "--spec-ngram-mod-n-min",
+        "ngram_size_n": "--spec-ngram-mod-n-match",
+    },
+    listed_as="ngram-mod",
+)
+KINDS = (
+    MTP,
+    DRAFT,
+    DrafterKind("eagle3", "file", file_archs=("eagle3",), snapshots_state=True),
+    DrafterKind(
+        "dflash", "file", file_archs=("dflash", "dflash-draft"), is_recognised=True, snapshots_state=True
+    ),
+    NGRAM,
+    *map(_map, ("ngram-simple", "ngram-map-k", "ngram-map-k4v")),
+    _lookup("ngram-cache", {}),
+    _lookup("suffix", {}),
+)
+STEADY_KINDS = tuple(kind.name for kind in KINDS if kind.is_steady)
+_BY_NAME = {name: kind for kind in KINDS for name in (kind.name, kind.listed_as) if name}
+
+
+def kind_named(name: str) -> DrafterKind:
+    """A build may list a kind that has no row. Its name then has to tell where its drafts come from."""
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    return _lookup(name, {}) if name.startswith(("ngram", "suffix")) else DrafterKind(name, "file")
+
+
+def kind_of_file(draft: ModelInfo) -> DrafterKind:
+    """DRAFT for any model that can answer by itself."""
+    return MTP if draft.is_mtp_drafter else next((k for k in KINDS if draft.arch in k.file_archs), DRAFT)
