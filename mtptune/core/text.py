@@ -1,43 +1,33 @@
 """Reading text as editors, shells and Windows really save it."""
 
-import codecs
 from pathlib import Path
 
 from mtptune.core.errors import InputError
 
 MIB = 1 << 20
-
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MAX_BYTES = 64 * MIB  # guess: more than any prompt file or log; only this much decides an encoding
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
-def decode(data: bytes) -> str:
-    """Text with plain newlines and no byte order mark or DOS end-of-file mark."""
-    text = data.decode(_encoding(data), errors="replace")
+def decode(data: bytes, *, legacy: bool = True) -> str:
+    """Text with plain newlines and no byte order mark or DOS end-of-file mark.
+
+    `legacy` allows cp1252. Turn it off for logs, where one torn character would pass for that.
+    """
+    import chardet  # slow to import, and most importers of this module never read a file
+
+    encoding = chardet.detect(
+        # Runs of zeros, as a crash leaves them, would pass for UTF-16.
+        data[:_MAX_BYTES].replace(bytes(8), b"").rstrip(b"\x1a"),
+        max_bytes=_MAX_BYTES,
+        include_encodings=(*_UNICODE, "cp1252") if legacy else _UNICODE,
+        no_match_encoding="utf-8",
+    )["encoding"]
+    text = data.decode(encoding if encoding and encoding != "ascii" else "utf-8", errors="replace")
     return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(data: bytes) -> str:
-    for mark, name in _MARKS:
-        if data.startswith(mark):
-            return name
-    # UTF-16 without a mark shows as zeros in every other byte.
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) // 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    # A log may hold one torn character among sound UTF-8; a legacy file has no sound ones.
-    text = data.decode("utf-8", errors="replace")
-    legacy = "\ufffd" in text and text.replace("\ufffd", "").isascii()
-    return "cp1252" if legacy else "utf-8"
-
-
-def read_text(path: Path, what: str, *, max_bytes: int = 64 * MIB) -> str:
+def read_text(path: Path, what: str, *, max_bytes: int = _MAX_BYTES, legacy: bool = True) -> str:
     """The text of a user's file. `what` names it in messages, such as "prompt file"."""
     try:
         with path.open("rb") as file:
@@ -49,4 +39,4 @@ def read_text(path: Path, what: str, *, max_bytes: int = 64 * MIB) -> str:
             f"{path} is larger than {max_bytes / MIB:g} MiB, the limit for a {what}.",
             "Check that it is the right file.",
         )
-    return decode(data)
+    return decode(data, legacy=legacy)
