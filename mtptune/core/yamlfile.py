@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import yaml
 from mtptune.core.errors import InputError
 from mtptune.core.text import MIB, read_text
 
+# Guesses, each far above what a profile or a grid needs.
 MAX_BYTES = MIB
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
@@ -21,13 +23,16 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PASTED = re.compile(
     r"(?m)^(?:\([\w.-]+\) )?"
     r"(?:```|[$%>\u276f\u279c](?: |$)|\[?[\w.-]+@[\w.-]+[: \]]"
-    r"|PS \S.*>|[A-Z]:\\.*>|[\w~/.-]+ ?[$#%](?: |$)).*"
+    r"|PS \S.*>|[A-Z]:\\.*>|(?!- )[\w~/.-]+ ?[$#%](?: |$)).*"
 )
+# YAML takes a no-break space for a letter, so one that stands for an indent or a gap ends up in a value.
+_STRAY_SPACE = re.compile(r"^-?\xa0|:\xa0|\xa0#|\xa0$")
 
 
 @dataclass(frozen=True)
 class YamlFile:
     path: Path
+    text: str  # as parsed, without what pasting added
     data: Any
     root: yaml.Node | None
 
@@ -46,12 +51,33 @@ class YamlFile:
 
 
 def read_yaml(path: Path, what: str) -> YamlFile:
-    text = _PASTED.sub("", _plain_indents(read_text(path, what, max_bytes=MAX_BYTES)))
+    """The file as it is. Only if that makes no document is it cleaned, and no further than it needs."""
+    text = read_text(path, what, max_bytes=MAX_BYTES)
+    *gentler, cleanest = dict.fromkeys((text, _PASTED.sub("", text), _PASTED.sub("", _plain_indents(text))))
+    for attempt in gentler:
+        with suppress(InputError):
+            if _is_document(file := _parse(path, what, attempt)):
+                return file
+    return _parse(path, what, cleanest)
+
+
+def _is_document(file: YamlFile) -> bool:
+    """Pasted text may parse by accident: as one long string, or with a prompt or an indent in a key."""
+    tokens = yaml.scan(file.text, _Loader)
+    unquoted = (token.value for token in tokens if isinstance(token, yaml.ScalarToken) and token.plain)
+    return (
+        isinstance(file.data, dict)
+        and not any(_PASTED.match(f"{key}:") for key in file.data)
+        and not any(map(_STRAY_SPACE.search, unquoted))
+    )
+
+
+def _parse(path: Path, what: str, text: str) -> YamlFile:
     try:
         _check_limits(path, text)
         root = yaml.compose(text, _Loader)
         _check_repeats(path, root)
-        return YamlFile(path, yaml.load(text, _Loader), root)
+        return YamlFile(path, text, yaml.load(text, _Loader), root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).", "Correct it.") from error

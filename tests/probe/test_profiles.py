@@ -131,6 +131,11 @@ def test_any_edit_loads_and_saves_again_or_is_refused_cleanly(tmp_path_factory, 
         assert distance(load_profile(str(path)), profile) == 0
 
 
+def test_a_comment_after_a_dash_loses_no_card(show):
+    found = show(TYPED + "- name: first\n- # second card\n  vram_mib: 8192\n").json
+    assert [(gpu["name"], gpu["vram_mib"]) for gpu in found["gpus"]] == [("first", None), (None, 8192)]
+
+
 def test_a_stale_peak_is_pointed_out(show):
     (finding,) = show(TYPED.replace("  channels", "  peak_gbs: 38.4\n  channels")).json["findings"]
     assert finding["id"] == "peak-mismatch"
