@@ -1,10 +1,10 @@
 """Adding a result to a profile's text, so that its owner's comments and layout survive."""
 
+import io
 import json
 import re
 import stat
 import tempfile
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,12 +12,24 @@ from typing import Any
 
 import yaml
 from filelock import FileLock
+from ruamel.yaml import YAML, RoundTripRepresenter, YAMLError
 
 from mtptune.core.errors import InputError
 from mtptune.core.files import home, write_atomic, write_failure
-from mtptune.core.text import read_text
-from mtptune.core.yamlfile import read_yaml
+from mtptune.core.yamlfile import MAX_BYTES, YamlFile, read_yaml
 from mtptune.probe.profile import SharedResult
+
+# ruamel.yaml drops the comments outside a document's --- and ... marks, so it is given only the inside.
+_DOCUMENT = re.compile(r"(?ms)(.*^---(?: +#[^\n]*| *)\n)?(.*?)(^\.\.\.(?:\s.*)?)?")
+
+
+class _Representer(RoundTripRepresenter):
+    """Writes null as `mtptune probe` does, where ruamel.yaml would leave a blank."""
+
+
+_Representer.add_representer(
+    type(None), lambda self, _: self.represent_scalar("tag:yaml.org,2002:null", "null")
+)
 
 
 @contextmanager
@@ -34,13 +46,16 @@ def editing() -> Iterator[None]:
 def append_result(path: Path, result: SharedResult) -> None:
     """`path` holds a valid profile. It is replaced only by text that reads back as itself plus `result`."""
     file = read_yaml(path, "profile")
-    assert isinstance(file.root, yaml.MappingNode)
     item = result.model_dump(mode="json")
-    text = _with_item(read_text(path, "profile").rstrip("\n") + "\n", file.root, item)
-    if _read_back(text) != file.data | {"results": [*(file.data.get("results") or []), item]}:
+    expected = file.data | {"results": [*(file.data.get("results") or []), item]}
+    text = ""
+    with suppress(YAMLError):
+        text = _with_item(file, item)
+    if _read_back(text) != expected or text.count("#") < file.text.count("#"):
         raise InputError(
             f"Cannot add to the results in {path} without disturbing the rest, so it is unchanged.",
-            "Write the list out plainly under 'results:', or choose a new file with -o.",
+            "Write the list out plainly under 'results:' and move comments out of [ ] and { }, "
+            "or choose a new file with -o.",
         )
     if b"\r\n" in path.read_bytes().replace(b"\0", b""):
         text = text.replace("\n", "\r\n")
@@ -57,39 +72,30 @@ def _read_back(text: str) -> Any:
     return None
 
 
-def _with_item(text: str, root: yaml.MappingNode, item: dict[str, Any]) -> str:
-    key, results = next((pair for pair in root.value if pair[0].value == "results"), (None, None))
-    block, flow = yaml.safe_dump([item], sort_keys=False, allow_unicode=True), json.dumps(item)
-    margin = " " * root.start_mark.column
-    if results is None or key is None:
-        if root.flow_style:
-            end = _offset(text, root.value[-1][1].end_mark)
-            return f'{text[:end]}, "results": [{flow}]{text[end:]}'
-        end = _line_start(text, root.end_mark.line)
-        return text[:end] + textwrap.indent(f"results:\n{block}", margin) + text[end:]
-    start, end = _offset(text, results.start_mark), _offset(text, results.end_mark)
-    if isinstance(results, yaml.SequenceNode) and results.value:
-        if results.flow_style:
-            end = _offset(text, results.value[-1].end_mark)
-            return f"{text[:end]}, {flow}{text[end:]}"
-        end = _line_start(text, results.end_mark.line)
-        return text[:end] + textwrap.indent(block, " " * results.start_mark.column) + text[end:]
-    if root.flow_style:
-        return f"{text[:start]}[{flow}]{text[end:]}"
-    # An empty list or null gives way to a block; a comment beside it stays.
-    after = text.index("\n", end) + 1
-    comments = "".join(f" {comment}" for comment in re.findall("#.*", text[start:end]))
-    head = text[:start].rstrip(" ") + comments + text[end:after]
-    return head + textwrap.indent(block, margin) + text[after:]
+def _with_item(file: YamlFile, item: dict[str, Any]) -> str:
+    root, parts = file.root, _DOCUMENT.fullmatch(file.text.rstrip("\n") + "\n")
+    assert isinstance(root, yaml.MappingNode) and parts
+    head, body, tail = parts.groups("")
+    editor = YAML()
+    editor.Representer, editor.preserve_quotes, editor.width = _Representer, True, MAX_BYTES
+    editor.brace_single_entry_mapping_in_flow_sequence = True
+    dash = _indent(root, yaml.SequenceNode)
+    editor.indent(mapping=_indent(root, yaml.MappingNode), sequence=dash + 2, offset=dash)
+    profile = editor.load(body)
+    # Loaded from text for its quotes: JSON stays JSON, and PyYAML would read a bare `off` as false.
+    new = {"results": [item]}
+    added = editor.load(json.dumps(new) if root.flow_style else yaml.safe_dump(new, sort_keys=False))
+    if profile.get("results") is None:
+        profile.update(added)
+    else:
+        if not profile["results"] and not root.flow_style:
+            profile["results"].fa.set_block_style()
+        profile["results"].extend(added["results"])
+    editor.dump(profile, edited := io.StringIO())
+    return head + edited.getvalue() + tail
 
 
-def _line_start(text: str, line: int) -> int:
-    return sum(len(earlier) + 1 for earlier in text.split("\n")[:line])
-
-
-def _offset(text: str, mark: Any) -> int:
-    """The parser saw each indent with its tabs expanded."""
-    start = _line_start(text, mark.line)
-    line = text[start:].partition("\n")[0]
-    indent = line.removesuffix(line.lstrip(" \t\xa0"))
-    return start + int(mark.column) - (len(indent.expandtabs(2)) - len(indent))
+def _indent(root: yaml.MappingNode, kind: type[yaml.Node]) -> int:
+    """How far the file indents its first block of this kind."""
+    blocks = ((key.start_mark, value.start_mark) for key, value in root.value if isinstance(value, kind))
+    return next((int(value.column - key.column) for key, value in blocks if value.line > key.line), 2)

@@ -8,10 +8,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mtptune.deploy.profile_edit import append_result
 from mtptune.flags.tables.settings import CHANGES_OUTPUT
 from mtptune.model.info import ModelInfo
-from mtptune.probe.profile import Profile
-from mtptune.probe.profile_files import bundled_profiles, load_profile, read_profile
+from mtptune.probe.profile import Profile, SharedResult
+from mtptune.probe.profile_files import bundled_profiles, load_profile, profile_text, read_profile
 from mtptune.sweep.steps.seeds import seeds
 
 ARGV = ["/home/alice/llama-server", "-m", "/home/alice/m.gguf"]
@@ -63,8 +64,10 @@ def test_sharing_twice_changes_nothing_and_another_result_is_added(cli, sweep, t
         START + "name: café\nresults: null # mine\n",
         START + f"results:\n    # mine\n    - {OLD}  # mine\n\n# mine\nname: café\n",
         START + "results:\n- model:\n\t\tarch: old # mine\n  engine: {}\nname: café\n",
-        START + f"name: café\nresults: [\n\t{OLD},  # mine\n]\n",
-        "---\n" + START + "name: café\n...\n# mine\n",
+        START + f"name: café\nresults: [\n\t{OLD}  # mine\n]\n",
+        START + "name: café\nresults:\n- # mine\n  model: {arch: a}\n  engine: {}\n-\n  " + OLD,
+        "```yaml\n" + START + "name: café\n```\n",
+        "# mine\n---\n" + START + "name: café\n...\n# mine\n",
         json.dumps({"format": "mtptune-profile/1", "name": "café"}, indent="\t"),
         json.dumps({"format": "mtptune-profile/1", "results": [], "name": "café"}),
     ],
@@ -91,6 +94,7 @@ def test_an_edited_profile_loses_nothing(cli, sweep, tmp_path, text, newline, en
         ("models: {}\n", "not a profile"),
         (START + "cpu: [\n", "not valid YAML"),
         (START + "gpus: &none []\nresults: *none\n", "unchanged"),
+        (START + f"results: [\n  {OLD},  # would be lost\n]\n", "move comments"),
     ],
 )
 def test_a_file_that_cannot_take_it_is_left_alone(cli, sweep, tmp_path, text, said):
@@ -119,6 +123,28 @@ def test_only_a_confirmed_sweep_is_shared(cli, sweep, tmp_path, more, said):
 def result(settings, gain=1.2, **model):
     identity = {"arch": "llama", "size_bytes": 4 << 30, "fingerprint": "f00d"} | model
     return {"model": identity, "engine": {}, "settings": settings, "gain_low": gain}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [path.read_text() for path in sorted(Path(__file__).parents[2].glob("profiles/*.yaml"))]
+    + [profile_text(load_profile("ddr5-6000-8gb-gpu")).replace("results: []\n", "")]
+    + [START + "cpu:\n    model: 'Xeon'\ngpus:\n    - name: null\n"],
+    ids=lambda text: "",
+)
+def test_the_lines_above_a_new_result_stay_as_they_were(tmp_path, text):
+    path = tmp_path / "p.yaml"
+    path.write_text(text)
+    append_result(path, SharedResult.model_validate(result({"threads": 4})))
+    assert path.read_text().startswith(text + "results:\n")
+
+
+@pytest.mark.parametrize("more", [{"gpus": [{"name": "a"}]}, {"results": []}, {"results": [result({})]}])
+def test_a_json_profile_stays_json(tmp_path, more):
+    path = tmp_path / "p.json"
+    path.write_text(json.dumps({"format": "mtptune-profile/1", "name": None} | more, indent=2))
+    append_result(path, SharedResult.model_validate(result({"numa": "off"})))
+    assert json.loads(path.read_text())["results"][-1]["settings"] == {"numa": "off"}
 
 
 def machine(cores=8, nodes=1, vram=None, results=(), **cpu):
