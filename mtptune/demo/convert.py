@@ -15,16 +15,17 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from mtptune.demo.safetensors import Stored, read_index, to_float32
 from mtptune.demo.vocabulary import add_vocabulary
 
 FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
 
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
-# Quantising makes several float copies of its input, so it is given a few rows at a time.
+_BITS = {"BF16": "<u2", "F16": "<u2", "F32": "<u4"}  # NumPy has no bfloat16, so values are moved as bits
+# Guess. Quantising makes several float copies of its input, so it is given a few rows at a time.
 _VALUES_PER_CHUNK = 1 << 18
 
 Array = NDArray[Any]
@@ -34,7 +35,7 @@ Array = NDArray[Any]
 class _Tensor:
     name: str
     shape: tuple[int, ...]
-    source: Stored
+    source: LocalTensor
     arrange: Callable[[Array], Array] = np.asarray
     scale: float = 1.0
 
@@ -54,23 +55,42 @@ class _Tensor:
         return self.shape, np.dtype(np.float32)
 
     def encode(self) -> Array:
-        values = self.arrange(self.source.open())
+        values = self.arrange(_mapped(self.source))
         if not self.quantised:
-            return to_float32(values) * self.scale
+            return self._scaled(values)
         rows = values.reshape(-1, self.shape[-1])
         encoded = np.empty((len(rows), self.layout[0][-1]), np.uint8)
         step = max(1, _VALUES_PER_CHUNK // self.shape[-1])
         for first in range(0, len(rows), step):
             chunk = slice(first, first + step)
-            encoded[chunk] = gguf.quantize(to_float32(rows[chunk]) * self.scale, _Q8_0)
+            encoded[chunk] = gguf.quantize(self._scaled(rows[chunk]), _Q8_0)
         return encoded
+
+    def _scaled(self, values: Array) -> Array:
+        stored = np.ascontiguousarray(values).view(np.uint8)
+        return gguf.dequantize(stored, gguf.GGMLQuantizationType[self.source.dtype]) * self.scale
+
+
+def _mapped(tensor: LocalTensor) -> Array:
+    """Mapped on its own, so that its pages leave our memory when the array is dropped."""
+    return tensor.mmap_bytes().view(_BITS[tensor.dtype]).reshape(tensor.shape)
+
+
+def _read_index(path: Path) -> dict[str, LocalTensor]:
+    try:
+        index = SafetensorsLocal(path).tensors
+        for tensor in index.values():
+            _mapped(tensor)  # the reader checks no sizes; mapping does
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"{path.name} is damaged or cut short") from error
+    return index
 
 
 def convert(files: Mapping[str, Path], target: Path, name: str, advance: Callable[[float], None]) -> None:
     """`files` maps each of FILES to its place. Raises ValueError or LookupError if they make no sense."""
     config, options, tokenizer = (json.loads(files[file].read_bytes()) for file in FILES[:3])
     arch = _ARCHITECTURES[config["model_type"]]
-    tensors = list(_plan(read_index(files["model.safetensors"]), arch, config))
+    tensors = list(_plan(_read_index(files["model.safetensors"]), arch, config))
     is_granite = arch == gguf.MODEL_ARCH.GRANITE_MOE
     if is_granite:
         arch, scales = gguf.MODEL_ARCH.ERNIE4_5_MOE, _granite_scales(config)
@@ -139,7 +159,7 @@ def _granite_scales(config: dict[str, Any]) -> dict[str, float]:
     }
 
 
-def _plan(index: dict[str, Stored], arch: gguf.MODEL_ARCH, config: dict[str, Any]) -> Iterator[_Tensor]:
+def _plan(index: dict[str, LocalTensor], arch: gguf.MODEL_ARCH, config: dict[str, Any]) -> Iterator[_Tensor]:
     names = gguf.get_tensor_name_map(arch, config["num_hidden_layers"])
     rotated_heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
     for published, source in index.items():
@@ -155,7 +175,7 @@ def _plan(index: dict[str, Stored], arch: gguf.MODEL_ARCH, config: dict[str, Any
             yield _Tensor(name, source.shape, source)
 
 
-def _gate_and_up(block: str, source: Stored) -> Iterator[_Tensor]:
+def _gate_and_up(block: str, source: LocalTensor) -> Iterator[_Tensor]:
     """Granite stores each expert's two input matrices as one."""
     experts, rows, width = source.shape
     half = rows // 2

@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError, MtptuneError
+from mtptune.demo.convert import convert
 from mtptune.demo.models import SAMPLES, is_ready, sample_model, sample_path
-from mtptune.demo.safetensors import read_index, to_float32
 
 NAME = "smollm2-135m"
 COMMIT = "0" * 40
@@ -271,13 +271,14 @@ def test_an_unknown_name_lists_the_known_ones():
         sample_model("smollm")
 
 
-@given(position=st.integers(0, 120), junk=st.binary(min_size=1, max_size=6))
-def test_a_damaged_header_is_refused_or_still_readable(tmp_path_factory, position, junk):
-    whole = safetensors({"w": np.ones((2, 4))})
-    path = tmp_path_factory.getbasetemp() / "damaged.safetensors"
-    path.write_bytes(whole[:position] + junk + whole[position + len(junk) :])
+@given(position=st.integers(0, 700), junk=st.binary(min_size=1, max_size=6))
+def test_a_damaged_header_is_refused_or_still_converts(tmp_path_factory, position, junk):
+    folder, files = tmp_path_factory.getbasetemp(), checkpoint()
+    whole = files["model.safetensors"]
+    files["model.safetensors"] = whole[:position] + junk + whole[position + len(junk) :]
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
     try:
-        index = read_index(path)
-    except ValueError:
-        return
-    assert [to_float32(stored.open()).shape for stored in index.values()] == [(2, 4)]
+        convert({name: folder / name for name in files}, folder / "m.gguf", "m", lambda _: None)
+    except ValueError as error:
+        assert "damaged or cut short" in str(error) or "no GGUF name" in str(error)
