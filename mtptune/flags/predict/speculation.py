@@ -3,6 +3,7 @@
 `acceptance` is the chance that a draft token is accepted, given that those before it were.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 MAX_DRAFT_LEN = 16
@@ -29,11 +30,10 @@ def break_even_acceptance(draft_len: int, overhead: float) -> float | None:
     """The acceptance below which speculation is a loss; None where it is one even at 100%."""
     if speedup(1, draft_len, overhead) < 1:
         return None
-    low, high = 0.0, 1.0
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if speedup(middle, draft_len, overhead) < 1 else (low, middle)
-    return low
+    steps = 2**50  # about as fine as a float; scipy's root finders are too slow to import for `flags`
+    return (
+        bisect_left(range(1, steps), 1, key=lambda step: speedup(step / steps, draft_len, overhead)) / steps
+    )
 
 
 def token_acceptance(accepted_share: float, draft_len: int) -> float:

@@ -1,5 +1,6 @@
 """Why speculation gains what it does: acceptance, the cost of a pass, and the gain they predict."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
@@ -101,12 +102,12 @@ def _token_acceptance(samples: list[Sample]) -> float:
     """The chance per token that explains how many tokens were accepted, by bisection."""
     accepted = sum(known(samples, "accepted"))
     counts = {k: sum(map(passes, own)) for k, own in grouped(samples, _fixed_length).items()}
-    low, high = 0.0, 1.0
-    for _ in range(20):
-        rate = (low + high) / 2
-        expected = sum(count * (tokens_per_pass(rate, k or 1) - 1) for k, count in counts.items())
-        low, high = (rate, high) if expected < accepted else (low, rate)
-    return low
+    steps = 2**20  # six decimal places
+
+    def expected(step: int) -> float:
+        return sum(count * (tokens_per_pass(step / steps, k or 1) - 1) for k, count in counts.items())
+
+    return bisect_left(range(1, steps), accepted, key=expected) / steps
 
 
 def _position_counts(samples: list[Sample]) -> list[tuple[float, int]]:
