@@ -12,7 +12,7 @@ _SECONDS = {
     **dict.fromkeys(("d", "day", "days"), 86400),
 }
 _MIB = {"m": 1, "g": 1024, "t": 1024 * 1024}
-MOST_AT_ONCE = 32
+MOST_AT_ONCE = 32  # guess: more parallel requests than one local server is asked for
 
 
 def parse_seconds(text: str) -> float:

@@ -13,7 +13,7 @@ from mtptune.model.reader import read_model
 
 # Q8_0 stores 32 weights in 34 bytes, and bfloat16 in 64.
 _GGUF_SHARE = 34 / 64
-_HEADER_MIB = 8
+_HEADER_MIB = 8  # guess: room for the vocabulary
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from mtptune.sweep.measure.session import Limits
 
 MODEL = "smollm2-360m"
 DRAFTER = "smollm2-135m"
-# Short answers, a small context and no long prompts, so that even a slow build gets through a whole search.
+# Guesses: short answers, a small context and no long prompts, so that a slow build ends a whole search.
 REQUEST = Request(Limits(budget_s=240), tokens=64, workload_names=("edit", "code", "prose"))
 FIXED = Settings(ctx=1024)
 

@@ -12,17 +12,17 @@ from mtptune.core.text import MIB
 MAGIC = b"GGUF"
 TOKENS_KEY = "tokenizer.ggml.tokens"
 
-# Each limit is several times what the largest published models need.
+# Guesses: each limit is several times what the largest published models need.
 MAX_HEADER_BYTES = 128 * MIB
 MAX_KEYS = 1 << 12
 MAX_TENSORS = 1 << 17
 MAX_STRINGS = 1 << 22
 MAX_TOKENS = 1 << 21
 MAX_NAME_BYTES = 1 << 10
-# Longer arrays (scores, merges) are skipped. Per-layer arrays are all shorter.
+# Guess. Longer arrays (scores, merges) are skipped. Per-layer arrays are all shorter.
 MAX_KEPT_ITEMS = 1 << 10
 
-_STRING, _ARRAY = 8, 9
+_STRING, _ARRAY = 8, 9  # these ids and the next are gguf.GGUFValueType's
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 

@@ -14,8 +14,8 @@ from mtptune.model.header import MAGIC, DamagedError, Header, TruncatedError, re
 from mtptune.model.info import ModelInfo, Tensor
 from mtptune.model.tensor_types import tensor_type
 
-MAX_BLOCKS = 1024  # the engines stop at 512
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
+MAX_BLOCKS = 1024  # guess: the engines stop at 512
+_SAMPLES, _SAMPLE_BYTES = 16, 4096  # guess; a change would alter every stored fingerprint
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 _AGAIN = "Download or copy it again."
 

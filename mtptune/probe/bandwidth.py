@@ -21,14 +21,20 @@ from mtptune.probe.profile import Node, Profile
 from mtptune.probe.sysfs import Tree
 from mtptune.probe.topology import Topology
 
+# All of these are guesses.
 CHUNK_BYTES = 16 * MIB  # read in one call: long enough that threads rarely queue for the GIL
-WINDOW_S = 0.1
-REPEATS = 3
+WINDOW_S = 0.1  # the shortest trial
+REPEATS = 3  # the fewest tries of each thread count
 CURVE_TRIALS = 12  # a machine with few thread counts has time for more tries of each
+_NODE_REPEATS = 2  # tries of each node, from near and from far
+_WANTED_BYTES, _WANTED_NODE_BYTES = 512 * MIB, 256 * MIB  # the buffer, however small the caches
+_CACHE_MULTIPLE, _LEAST_CACHE_MULTIPLE = 8, 4  # buffer over caches, so that reads come from RAM
+_UNKNOWN_L3_MIB, _L2_MIB = 32, 2  # L2 is for each thread
+_FREE_SHARE = 1 / 3  # the most of the free memory that the buffer takes
+_PLACED_SHARE = 0.9  # of a buffer's pages, for it to count as on its node
+_KNEE_SHARE = 0.95  # of the best rate, where more threads stop helping
+_START_TIMEOUT_S = 30  # for all threads to be ready
 
-_WANTED_BYTES = 512 * MIB
-_CACHE_MULTIPLE = 8
-_KNEE_SHARE = 0.95
 _NO_NODE = -1
 
 Work = Mapping[int, Sequence[Words]]  # the chunks that each CPU reads
@@ -81,7 +87,7 @@ def _measure(profile: Profile, cpus: list[int], groups: dict[int, list[int]], to
         buffers[node_id] = allocate(total_bytes * len(members) // len(cpus), members)
         added = _pages_by_node() - before
         # A node that is full, or has no memory, is quietly given another node's pages.
-        if len(groups) > 1 and added[node_id] < 0.9 * added.total():
+        if len(groups) > 1 and added[node_id] < _PLACED_SHARE * added.total():
             misplaced.add(node_id)
 
     def work(chosen: Sequence[int]) -> Work:
@@ -107,10 +113,10 @@ def _measure(profile: Profile, cpus: list[int], groups: dict[int, list[int]], to
         if len(groups) == 1:
             result.local[node.id] = result.read_gbs
             continue
-        result.local[node.id] = best_trial(deal(buffers[node.id], groups[node.id]), kernel, 2).gbs
+        result.local[node.id] = best_trial(deal(buffers[node.id], groups[node.id]), kernel).gbs
         reader = _farthest(node, profile.numa, groups)
         if reader is not None:
-            result.remote[node.id] = reader, best_trial(deal(buffers[node.id], groups[reader]), kernel, 2).gbs
+            result.remote[node.id] = reader, best_trial(deal(buffers[node.id], groups[reader]), kernel).gbs
     return result
 
 
@@ -147,12 +153,13 @@ def thread_counts(cores: int, threads: int) -> list[int]:
 
 
 def buffer_bytes(profile: Profile, threads: int, nodes: int) -> int | None:
-    """Eight times the caches if that takes no more than a third of the free memory; never under four."""
-    cache_bytes = int((profile.cpu.l3_mib or 32) + 2 * threads) * MIB  # with an allowance for each L2
-    wanted = max(_WANTED_BYTES, _CACHE_MULTIPLE * cache_bytes, 2 * CHUNK_BYTES * threads, 256 * MIB * nodes)
+    cache_bytes = int((profile.cpu.l3_mib or _UNKNOWN_L3_MIB) + _L2_MIB * threads) * MIB
+    wanted = max(
+        _WANTED_BYTES, _CACHE_MULTIPLE * cache_bytes, 2 * CHUNK_BYTES * threads, _WANTED_NODE_BYTES * nodes
+    )
     free_gib = profile.memory.available_gib
-    size = wanted if free_gib is None else min(wanted, int(free_gib * 1024 * MIB / 3))
-    return size if size >= max(4 * cache_bytes, CHUNK_BYTES * threads) else None
+    size = wanted if free_gib is None else min(wanted, int(free_gib * 1024 * MIB * _FREE_SHARE))
+    return size if size >= max(_LEAST_CACHE_MULTIPLE * cache_bytes, CHUNK_BYTES * threads) else None
 
 
 def allocate(size_bytes: int, cpus: Sequence[int]) -> list[Words]:
@@ -198,9 +205,9 @@ def ranked_trials(works: Mapping[int, Work], kernel: Kernel) -> dict[int, list[T
     return {count: sorted((one[count] for one in trials), key=lambda trial: -trial.gbs) for count in works}
 
 
-def best_trial(work: Work, kernel: Kernel, repeats: int = REPEATS) -> Trial:
+def best_trial(work: Work, kernel: Kernel) -> Trial:
     """Other work can only slow a trial down, so the best is the truest."""
-    return max((run_trial(work, kernel) for _ in range(repeats)), key=lambda trial: trial.gbs)
+    return max((run_trial(work, kernel) for _ in range(_NODE_REPEATS)), key=lambda trial: trial.gbs)
 
 
 def run_trial(work: Work, kernel: Kernel) -> Trial:
@@ -211,7 +218,7 @@ def run_trial(work: Work, kernel: Kernel) -> Trial:
     """
     calls = {cpu: [kernel(chunk) for chunk in chunks] for cpu, chunks in work.items()}
     unfinished = set(work)
-    gate = threading.Barrier(len(work), timeout=30)
+    gate = threading.Barrier(len(work), timeout=_START_TIMEOUT_S)
     spans: list[tuple[float, float, int, float]] = []
 
     def read(cpu: int) -> None:

@@ -16,13 +16,13 @@ from mtptune.probe.dmi import DimmTable, Slot
 Key = tuple[str, ...]  # the socket, then whatever names the channel within it
 Reading = dict[int, Key]  # by the slot's place in the table
 
-_MAX_SLOTS_PER_CHANNEL = 3
+_MAX_SLOTS_PER_CHANNEL = 3  # guess: the most that server boards wire
 _SOCKET = re.compile(r"(?<![A-Z])(?:CPU|PROC(?:ESSOR)?|SOCKET|SRCID|P)[ _#-]?([0-9]{1,2})(?![0-9])")
 _CHANNEL = re.compile(r"(?:CHANNEL|CHAN|(?<![A-Z])CH)[ _#-]?([A-Z](?![A-Z])|[0-9]{1,2})")
 _CONTROLLER = re.compile(r"CONTROLLER[ _-]?([0-9])[ _-]*DIMM[ _-]?[0-9]")
 _SLOT_WORDS = re.compile(r"CONTROLLER[ _-]?[0-9]|(?:SO-?)?DIMM|DDR[2-5]|SLOT|MEM(?:ORY)?|[ _#-]")
 
-# Channels per socket on boards with this many slots per socket, where the CPU is not known.
+# Guess: channels per socket on boards with this many slots per socket, where the CPU is not known.
 _USUAL_CHANNELS = {1: 1, 2: 2, 3: 3, 4: 2, 6: 3, 8: 4, 9: 3, 12: 4, 16: 8, 24: 12}
 
 

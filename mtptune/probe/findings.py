@@ -10,10 +10,12 @@ from mtptune.probe.memory import Modules
 from mtptune.probe.profile import Cpu, Memory, Profile
 from mtptune.probe.sysfs import Tree
 
-# Reads usually reach 70% of the peak or more. One empty channel in two would give under half.
+# Guess. Reads usually reach 70% of the peak or more. One empty channel in two would give under half.
 _LOW_SHARE_OF_PEAK = 0.55
-_SWAP_WORTH_TELLING_GIB = 0.25
-_BUSY_BELOW_CPU_SHARE = 0.85
+_SWAP_WORTH_TELLING_GIB = 0.25  # guess: idle systems swap a little
+_BUSY_BELOW_CPU_SHARE = 0.85  # guess: measuring threads that ran less than this had rivals
+_AT_RATED_SHARE = 0.98  # guess: allows for firmware that rounds 2667 MT/s down
+_UNKNOWN_RAM_GIB = 8  # guess: a small machine
 
 
 def machine_findings(profile: Profile, modules: Modules, root: Tree) -> list[Finding]:
@@ -123,7 +125,7 @@ def _memory_speed(memory: Memory) -> Iterator[Finding]:
             f"{memory.speed_likely_mts} MT/s.",
             "Check the memory speed in the firmware setup.",
         )
-    elif speed and rated and speed < 0.98 * rated:
+    elif speed and rated and speed < _AT_RATED_SHARE * rated:
         yield Finding(
             "memory-below-rated-speed",
             "warning",
@@ -199,7 +201,7 @@ def _memory_limits(memory: Memory) -> Iterator[Finding]:
             "read from disk again for every token.",
             "Raise the limit (docker --memory, systemd MemoryMax) or choose a smaller model.",
         )
-    usable_mib = 1024 * (memory.limit_gib or memory.total_gib or 8)
+    usable_mib = 1024 * (memory.limit_gib or memory.total_gib or _UNKNOWN_RAM_GIB)
     if memory.memlock_mib is not None and memory.memlock_mib < usable_mib / 2:
         yield Finding(
             "memlock-low",

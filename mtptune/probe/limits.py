@@ -9,7 +9,7 @@ from mtptune.core.text import MIB
 from mtptune.probe.cpulist import parse_list, parse_mask
 from mtptune.probe.sysfs import Tree, whole_number
 
-_CAP_IPC_LOCK = 14
+_CAP_IPC_LOCK = 14  # its number in linux/capability.h
 _NO_LIMIT_BYTES = 1 << 60  # cgroup v1 writes "no limit" as a number just under 2^63
 
 

@@ -27,7 +27,7 @@ from mtptune.probe.topology import Topology, read_cpuinfo, read_topology
 
 LIVE_ROOT = Path("/")
 
-_MAX_REPORT_BYTES = 4 * MIB
+_MAX_REPORT_BYTES = 4 * MIB  # guess: far above any dmidecode or nvidia-smi report
 _MEASURED = ("read_gbs", "read_by_threads", "knee_threads", "read_kernel", "typical_gbs")
 _MEASURED_BY_NODE = ("read_gbs", "remote_read_gbs", "remote_from")
 

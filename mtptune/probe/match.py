@@ -6,22 +6,28 @@ from dataclasses import dataclass
 
 from mtptune.probe.profile import Profile
 
-# At or below this, one machine's winning settings are worth trying first on the other.
+# Guess: at or below this, one machine's winning settings are worth trying first on the other.
 SIMILAR = 1.0
 
+# What each difference adds to the distance, where twice the memory bandwidth adds 1. All are guesses.
+_CORES, _SOCKETS, _RAM, _NODES, _VRAM = 0.6, 0.6, 0.2, 0.2, 0.7  # for each doubling
+_HYBRID_CPU, _GPU_KIND, _GPU_VENDOR = 0.2, 1.5, 0.4  # where the two sides differ
 _UNKNOWN = 0.5  # doublings charged where only one side knows a figure
 _WIDE_ISA = {"avx": 0.3, "avx2": 0.8, "avx512": 0.3, "avx512_vnni": 0.1, "amx": 0.2, "neon": 1.0, "i8mm": 0.2}
 
+_READ_SHARE = 0.75  # guess: a measured rate as a share of the peak
+_SAME_RAM = 0.05  # guess: the kernel's own share of RAM moves a little from boot to boot
+
 
 def distance(a: Profile, b: Profile) -> float:
-    """0 for machines alike. Twice the memory bandwidth adds 1; a GPU on one side only adds 1.5."""
+    """0 for machines alike."""
     return (
-        1.0 * _bandwidth_gap(a, b)
-        + 0.6 * _doublings(a.cpu.usable_cores, b.cpu.usable_cores)
-        + 0.2 * _doublings(_ram_gib(a), _ram_gib(b))
-        + 0.6 * _doublings(a.cpu.sockets, b.cpu.sockets)
-        + 0.2 * _doublings(_nodes(a), _nodes(b))
-        + 0.2 * (bool(a.cpu.efficiency_cores) != bool(b.cpu.efficiency_cores))
+        _bandwidth_gap(a, b)
+        + _CORES * _doublings(a.cpu.usable_cores, b.cpu.usable_cores)
+        + _RAM * _doublings(_ram_gib(a), _ram_gib(b))
+        + _SOCKETS * _doublings(a.cpu.sockets, b.cpu.sockets)
+        + _NODES * _doublings(_nodes(a), _nodes(b))
+        + _HYBRID_CPU * (bool(a.cpu.efficiency_cores) != bool(b.cpu.efficiency_cores))
         + _isa_gap(a, b)
         + _gpu_gap(a, b)
     )
@@ -58,9 +64,8 @@ def differences(a: Profile, b: Profile) -> list[str]:
         before, after = fact(a), fact(b)
         if before is not None and after is not None and before != after:
             changes.append(f"{name}: {before} -> {after}")
-    # The kernel's own share of RAM moves a little from boot to boot.
     before_gib, after_gib = _ram_gib(a), _ram_gib(b)
-    if before_gib and after_gib and not math.isclose(before_gib, after_gib, rel_tol=0.05):
+    if before_gib and after_gib and not math.isclose(before_gib, after_gib, rel_tol=_SAME_RAM):
         changes.append(f"RAM: {before_gib:.4g} GiB -> {after_gib:.4g} GiB")
     return changes
 
@@ -106,10 +111,10 @@ def _doublings(a: float | None, b: float | None) -> float:
 
 
 def _bandwidth_gap(a: Profile, b: Profile) -> float:
-    """Like with like where possible. A measured rate is otherwise taken as three quarters of a peak."""
+    """Like with like where possible."""
     if a.memory.read_gbs and b.memory.read_gbs:
         return _doublings(a.memory.read_gbs, b.memory.read_gbs)
-    peaks = [m.peak_gbs or m.peak_likely_gbs or (m.read_gbs or 0) / 0.75 for m in (a.memory, b.memory)]
+    peaks = [m.peak_gbs or m.peak_likely_gbs or (m.read_gbs or 0) / _READ_SHARE for m in (a.memory, b.memory)]
     return _doublings(*peaks)
 
 
@@ -121,9 +126,9 @@ def _isa_gap(a: Profile, b: Profile) -> float:
 
 def _gpu_gap(a: Profile, b: Profile) -> float:
     if not a.gpus or not b.gpus:
-        return 1.5 if a.gpus or b.gpus else 0.0
+        return _GPU_KIND if a.gpus or b.gpus else 0.0
     if any(gpu.unified for gpu in a.gpus) != any(gpu.unified for gpu in b.gpus):
-        return 1.5
+        return _GPU_KIND
     vram = [sum(gpu.vram_mib or 0 for gpu in side.gpus if not gpu.unified) for side in (a, b)]
     vendors = [{gpu.vendor for gpu in side.gpus} - {None} for side in (a, b)]
-    return 0.7 * _doublings(*vram) + 0.4 * (all(vendors) and vendors[0] != vendors[1])
+    return _VRAM * _doublings(*vram) + _GPU_VENDOR * (all(vendors) and vendors[0] != vendors[1])

@@ -16,6 +16,14 @@ from mtptune.probe.sysfs import Tree, kib_as_gib
 _NO_TABLE = Channels("No DIMM table could be read.")
 _VIRTUAL = "virtual machine"  # a system name that `is_hypervisor` knows
 
+# Guess: the share of installed memory that the kernel sees. Firmware and integrated graphics keep a part.
+_LEAST_SEEN, _MOST_SEEN = 0.7, 1.01
+_SAME_SIZE = 0.02  # guess: how far EDAC's total may be from the firmware's
+_UNKNOWN_CHANNELS = 8  # guess: the widest soldered bus, in 64-bit channels
+# Guesses, in MT/s: the least that each type runs at, and the speed from which it is the likeliest.
+_SLOWEST = {"DDR3": 800, "DDR4": 1333, "DDR5": 3200}
+_LIKELY_FROM = {"DDR5": 4400, "DDR4": 2133, "DDR3": 1066}
+
 
 @dataclass(frozen=True)
 class Modules:
@@ -94,8 +102,7 @@ def _describes(table: DimmTable, cpu: Cpu, memory: Memory) -> bool:
 
 
 def _holds(installed_gib: float | None, total_gib: float | None) -> bool:
-    """The kernel sees less than is installed: firmware and integrated graphics keep a part."""
-    return not installed_gib or not total_gib or 0.7 * installed_gib <= total_gib <= 1.01 * installed_gib
+    return not installed_gib or not total_gib or _LEAST_SEEN <= total_gib / installed_gib <= _MOST_SEEN
 
 
 def _edac_settles(edac: Edac, table: DimmTable) -> bool:
@@ -104,7 +111,7 @@ def _edac_settles(edac: Edac, table: DimmTable) -> bool:
     if not edac.channel_bytes or not seen or not installed or is_soldered(table):
         return False
     most = min(len(table.dimms), _possible(table, _NO_TABLE) or math.inf)
-    return math.isclose(seen, installed, rel_tol=0.02) and len(edac.channel_bytes) <= most
+    return math.isclose(seen, installed, rel_tol=_SAME_SIZE) and len(edac.channel_bytes) <= most
 
 
 def _possible(table: DimmTable, from_labels: Channels) -> int | None:
@@ -124,7 +131,7 @@ def _speeds(table: DimmTable) -> dict[str, Any]:
     configured = min(filter(None, (dimm.configured_mts for dimm in table.dimms)), default=None)
     speed = configured or rated
     # Some firmware gives the clock, which is half the transfer rate.
-    slowest = {"DDR3": 800, "DDR4": 1333, "DDR5": 3200}.get(table.dimms[0].type or "", 0)
+    slowest = _SLOWEST.get(table.dimms[0].type or "", 0)
     at_half = configured and rated and abs(configured * 2 - rated) <= 2 and table.dimms[0].type != "DDR3"
     return {
         "speed_mts": speed,
@@ -140,11 +147,9 @@ def _bits(modules: Modules) -> int | None:
     if not count or not is_soldered(table):
         return 64 if count else None
     stated = min(dimm.width_bits or 64 for dimm in table.dimms)
-    bus_bits = 64 * (channels_per_socket(table.cpu) or 8)
+    bus_bits = 64 * (channels_per_socket(table.cpu) or _UNKNOWN_CHANNELS)
     return max(8, min(stated, 64, bus_bits // count))
 
 
 def _likely_type(speed_mts: int | None) -> str | None:
-    if not speed_mts or speed_mts < 1066:
-        return None
-    return "DDR5" if speed_mts >= 4400 else "DDR4" if speed_mts >= 2133 else "DDR3"
+    return next((kind for kind, least in _LIKELY_FROM.items() if (speed_mts or 0) >= least), None)

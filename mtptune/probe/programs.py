@@ -6,15 +6,19 @@ import subprocess
 
 from mtptune.core.text import decode
 
+_TIMEOUT_S = 10  # guess: a tool that takes longer has hung
 
-def output_of(program: str, *args: str, timeout_s: float = 10) -> str | None:
+
+def output_of(program: str, *args: str) -> str | None:
     """None if the tool is absent, refuses, fails or hangs."""
     search = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/opt/rocm/bin"])
     path = shutil.which(program, path=search)
     if path is None:
         return None
     try:
-        done = subprocess.run([path, *args], stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s)
+        done = subprocess.run(
+            [path, *args], stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S
+        )
     except (OSError, subprocess.TimeoutExpired):
         return None
     return decode(done.stdout) if done.returncode == 0 else None

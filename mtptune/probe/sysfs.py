@@ -9,7 +9,8 @@ from pathlib import Path
 from mtptune.core.text import MIB
 from mtptune.probe.cpulist import MAX_CPUS, parse_list, parse_mask
 
-_MAX_BYTES = 16 * MIB  # /proc/cpuinfo takes 3 KiB a thread
+_MAX_BYTES = 16 * MIB  # guess: /proc/cpuinfo takes 3 KiB a thread
+_LABEL_CHARS = 120  # guess: longer than any real name
 
 
 @dataclass(frozen=True)
@@ -78,4 +79,4 @@ def without_colours(text: str) -> str:
 
 def label(text: str | None) -> str | None:
     """A name from firmware or a driver, on one short line."""
-    return " ".join("".join(c if c.isprintable() else " " for c in text or "").split())[:120] or None
+    return " ".join("".join(c if c.isprintable() else " " for c in text or "").split())[:_LABEL_CHARS] or None

@@ -12,7 +12,7 @@ from mtptune.probe.sysfs import Tree, fields_of, whole_number
 Cpus = frozenset[int]
 Records = Mapping[int, Mapping[str, str]]
 
-# Favoured cores of one kind differ by up to a tenth in top speed; kinds differ by a fifth or more.
+# Guess. Favoured cores of one kind differ by up to a tenth in top speed; kinds differ by a fifth or more.
 _KIND_GAP = 1.15
 
 
