@@ -56,9 +56,9 @@ def read_yaml(path: Path, what: str) -> YamlFile:
     *gentler, cleanest = dict.fromkeys((text, _PASTED.sub("", text), _PASTED.sub("", _plain_indents(text))))
     for attempt in gentler:
         with suppress(InputError):
-            if _is_document(file := _parse(path, what, attempt)):
+            if _is_document(file := parse_yaml(path, what, attempt)):
                 return file
-    return _parse(path, what, cleanest)
+    return parse_yaml(path, what, cleanest)
 
 
 def _is_document(file: YamlFile) -> bool:
@@ -72,7 +72,7 @@ def _is_document(file: YamlFile) -> bool:
     )
 
 
-def _parse(path: Path, what: str, text: str) -> YamlFile:
+def parse_yaml(path: Path, what: str, text: str) -> YamlFile:
     try:
         _check_limits(path, text)
         root = yaml.compose(text, _Loader)

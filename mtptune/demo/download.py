@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx2
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from mtptune.core.errors import MtptuneError
@@ -32,12 +32,10 @@ def download_file(repo: str, filename: str, folder: Path, progress: Progress) ->
     try:
         with _retries_shown(partial(progress, f"{step}: no answer yet, trying again", None)):
             return Path(hf_hub_download(repo, filename, local_dir=folder, tqdm_class=bar))
-    except (HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled, httpx2.HTTPError) as error:
-        raise _unreachable(repo, error) from error
-    except (OSError, RuntimeError) as error:
+    except (httpx2.HTTPError, OSError, RuntimeError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
-        # The Hub reports a short transfer as an OSError without a number, and Xet its own as RuntimeError.
+        # The Hub reports its failures as OSErrors without a number, and Xet its own as RuntimeError.
         raise _unreachable(repo, error) from error
 
 

@@ -4,7 +4,6 @@ import io
 import json
 import re
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from ruamel.yaml import YAML, RoundTripRepresenter, YAMLError
 
 from mtptune.core.errors import InputError
 from mtptune.core.files import home, write_atomic, write_failure
-from mtptune.core.yamlfile import MAX_BYTES, YamlFile, read_yaml
+from mtptune.core.yamlfile import MAX_BYTES, YamlFile, parse_yaml, read_yaml
 from mtptune.probe.profile import SharedResult
 
 # ruamel.yaml drops the comments outside a document's --- and ... marks, so it is given only the inside.
@@ -48,10 +47,11 @@ def append_result(path: Path, result: SharedResult) -> None:
     file = read_yaml(path, "profile")
     item = result.model_dump(mode="json")
     expected = file.data | {"results": [*(file.data.get("results") or []), item]}
-    text = ""
-    with suppress(YAMLError):
+    text, sound = "", False
+    with suppress(YAMLError, InputError):
         text = _with_item(file, item)
-    if _read_back(text) != expected or text.count("#") < file.text.count("#"):
+        sound = len(text.encode()) <= MAX_BYTES and parse_yaml(path, "profile", text).data == expected
+    if not sound or text.count("#") < file.text.count("#"):
         raise InputError(
             f"Cannot add to the results in {path} without disturbing the rest, so it is unchanged.",
             "Write the list out plainly under 'results:' and move comments out of [ ] and { }, "
@@ -62,14 +62,6 @@ def append_result(path: Path, result: SharedResult) -> None:
     mode = stat.S_IMODE(path.stat().st_mode)
     write_atomic(path.resolve(), text, mode=mode)
     path.chmod(mode)  # the umask may have narrowed it
-
-
-def _read_back(text: str) -> Any:
-    with tempfile.TemporaryDirectory() as folder, suppress(InputError):
-        trial = Path(folder) / "profile.yaml"
-        write_atomic(trial, text)
-        return read_yaml(trial, "profile").data
-    return None
 
 
 def _with_item(file: YamlFile, item: dict[str, Any]) -> str:

@@ -65,11 +65,8 @@ class _Cursor:
             return
         if end > MAX_HEADER_BYTES:
             raise DamagedError(f"it claims to be larger than {MAX_HEADER_BYTES // MIB} MiB")
-        if end > self.file_bytes:
-            raise TruncatedError("it ends inside its header")
         while len(self.data) < end:
-            chunk = self.file.read(MIB)
-            if not chunk:
+            if end > self.file_bytes or not (chunk := self.file.read(MIB)):
                 raise TruncatedError("it ends inside its header")
             self.data += chunk
 
