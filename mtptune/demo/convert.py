@@ -68,7 +68,7 @@ class _Tensor:
 
     def _scaled(self, values: Array) -> Array:
         stored = np.ascontiguousarray(values).view(np.uint8)
-        return gguf.dequantize(stored, gguf.GGMLQuantizationType[self.source.dtype]) * self.scale
+        return np.asarray(gguf.dequantize(stored, gguf.GGMLQuantizationType[self.source.dtype]) * self.scale)
 
 
 def _mapped(tensor: LocalTensor) -> Array:

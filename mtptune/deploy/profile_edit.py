@@ -11,7 +11,9 @@ from typing import Any
 
 import yaml
 from filelock import FileLock
-from ruamel.yaml import YAML, RoundTripRepresenter, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from mtptune.core.errors import InputError
 from mtptune.core.files import home, write_atomic, write_failure

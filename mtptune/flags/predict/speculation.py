@@ -31,9 +31,8 @@ def break_even_acceptance(draft_len: int, overhead: float) -> float | None:
     if speedup(1, draft_len, overhead) < 1:
         return None
     steps = 2**50  # about as fine as a float; scipy's root finders are too slow to import for `flags`
-    return (
-        bisect_left(range(1, steps), 1, key=lambda step: speedup(step / steps, draft_len, overhead)) / steps
-    )
+    losing = bisect_left(range(1, steps), 1.0, key=lambda step: speedup(step / steps, draft_len, overhead))
+    return losing / steps
 
 
 def token_acceptance(accepted_share: float, draft_len: int) -> float:
