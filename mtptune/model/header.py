@@ -12,17 +12,17 @@ from mtptune.core.text import MIB
 MAGIC = b"GGUF"
 TOKENS_KEY = "tokenizer.ggml.tokens"
 
-# Each limit is several times what the largest published models need.
+# Guesses: each limit is several times what the largest published models need.
 MAX_HEADER_BYTES = 128 * MIB
 MAX_KEYS = 1 << 12
 MAX_TENSORS = 1 << 17
 MAX_STRINGS = 1 << 22
 MAX_TOKENS = 1 << 21
 MAX_NAME_BYTES = 1 << 10
-# Longer arrays (scores, merges) are skipped. Per-layer arrays are all shorter.
+# Guess. Longer arrays (scores, merges) are skipped. Per-layer arrays are all shorter.
 MAX_KEPT_ITEMS = 1 << 10
 
-_STRING, _ARRAY = 8, 9
+_STRING, _ARRAY = 8, 9  # these ids and the next are gguf.GGUFValueType's
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 
@@ -65,11 +65,8 @@ class _Cursor:
             return
         if end > MAX_HEADER_BYTES:
             raise DamagedError(f"it claims to be larger than {MAX_HEADER_BYTES // MIB} MiB")
-        if end > self.file_bytes:
-            raise TruncatedError("it ends inside its header")
         while len(self.data) < end:
-            chunk = self.file.read(MIB)
-            if not chunk:
+            if end > self.file_bytes or not (chunk := self.file.read(MIB)):
                 raise TruncatedError("it ends inside its header")
             self.data += chunk
 
