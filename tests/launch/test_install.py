@@ -58,9 +58,9 @@ def installed():
     return [engine.name for engine in list_engines() if engine.name in ("native", "portable")]
 
 
-def start(server, go, until):
+def start(server, go, until, build=BUILD):
     process = subprocess.Popen(
-        [sys.executable, "-c", INSTALLER, BUILD, server, go],
+        [sys.executable, "-c", INSTALLER, build, server, go],
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         text=True,
@@ -137,6 +137,27 @@ def test_an_interrupted_build_leaves_no_process_and_no_files(home, tmp_path, how
         process.send_signal(how)
     assert eventually(lambda: all(map(is_dead, family)))
     assert leftovers(home) == installed() == []
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_build_that_keeps_starting_compilers_leaves_none(home, tmp_path, how):
+    build = """
+import subprocess, sys, time
+for number in range(200):
+    subprocess.Popen(["tail", "-f", sys.argv[3]], stdout=subprocess.DEVNULL, start_new_session=True)
+    if number == 5:
+        print("[1/4] Building")
+time.sleep(120)
+"""
+    source = tmp_path / "source"
+    source.touch()
+    with start("unused", source, until="Building 0.25", build=build) as process:
+        process.send_signal(how)
+    assert eventually(lambda: leftovers(home) == [])
+    left = [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["tail", "-f", str(source)]]
+    for compiler in left:
+        compiler.kill()
+    assert not left
 
 
 def test_what_a_power_cut_leaves_is_ignored_then_removed(portable_path, home):

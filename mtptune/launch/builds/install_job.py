@@ -2,18 +2,17 @@
 
 import os
 import re
-import subprocess
-import sys
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, cast
 
 from mtptune.core.errors import MtptuneError
 from mtptune.core.files import write_failure
 from mtptune.core.printable import printable
 from mtptune.core.progress import Progress
+from mtptune.launch.process.child import Child
 
 # Ninja prints [12/340] and Make prints [ 45%].
 _COUNTER = re.compile(r"\s*\[\s*(\d{1,9})(?:/(\d{1,9})|%)\]")
@@ -29,8 +28,8 @@ _CAUSES = [
         r"(?i)^error: (?!subprocess-exited-with-error).*",
     )
 ]
-_KEPT_LINES = 2000
-_CAUSE_WIDTH = 300
+_KEPT_LINES = 2000  # of the output, searched for the cause; guess
+_CAUSE_WIDTH = 300  # characters; guess
 
 
 @dataclass(frozen=True)
@@ -46,32 +45,34 @@ class Job:
         tail: deque[str] = deque(maxlen=_KEPT_LINES)
         try:
             log_path.parent.mkdir(parents=True, exist_ok=True)
-            with log_path.open("w", encoding="utf-8", buffering=1) as log, self._start(work) as guard:
-                for line in cast(IO[str], guard.stdout):
+            with (
+                log_path.open("w", encoding="utf-8", buffering=1) as log,
+                self._started(work) as (child, lines),
+            ):
+                for line in lines:
                     log.write(line)
                     tail.append(line)
                     if (fraction := fraction_done(line)) is not None:
                         progress(self.title, fraction)
-                code = guard.wait()
+                code = child.wait()
         except OSError as error:
             raise write_failure(log_path, error) from error
         if code != 0:
             cause = failure_line(tail) or f"exit code {code}"
             raise MtptuneError(f"{self.title} failed: {cause}.", f"The full log is {log_path}. {self.fix}")
 
-    def _start(self, work: Path) -> subprocess.Popen[str]:
-        # Leaving the process's `with` block closes its stdin, which is the guard's signal to stop.
+    @contextmanager
+    def _started(self, work: Path) -> Iterator[tuple[Child, Iterable[str]]]:
         scratch = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(work))
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "mtptune.launch.process.install_guard", str(work), *self.argv],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={**os.environ, **scratch, "PYTHONUNBUFFERED": "1", **self.env},
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,
-        )
+        env = {**os.environ, **scratch, "PYTHONUNBUFFERED": "1", **self.env}
+        ours, theirs = os.pipe()
+        with (
+            open(ours, encoding="utf-8", errors="replace") as lines,
+            open(theirs, "wb") as output,
+            Child(self.argv, env, output, work=work) as child,
+        ):
+            output.close()  # or the lines would never end
+            yield child, lines
 
 
 def fraction_done(line: str) -> float | None:

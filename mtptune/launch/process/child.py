@@ -14,6 +14,8 @@ import psutil
 from mtptune.core.errors import MtptuneError
 from mtptune.launch.process import watchdog
 
+_REAP_S = 1.0  # for the exit code of a process that has been ended; guess
+
 
 def _group(leader: int) -> dict[str, Any]:
     """Away from the terminal's process group, so that Ctrl-C reaches only us. 0 starts a new group."""
@@ -23,17 +25,28 @@ def _group(leader: int) -> dict[str, Any]:
 
 
 class Child:
-    """Raises OSError when the program cannot be started."""
+    """Raises OSError when the program cannot be started.
+
+    A child with a `work` folder is a build. It is killed without being asked, since its compilers would be
+    orphaned, and the folder is deleted if this process dies first.
+    """
 
     def __init__(
-        self, argv: Sequence[str], env: Mapping[str, str], output: IO[bytes], *, cwd: Path | None = None
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        output: IO[bytes],
+        *,
+        cwd: Path | None = None,
+        work: Path | None = None,
     ) -> None:
+        self._work = work
         self._roots: list[psutil.Process] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._stopping = threading.RLock()
         # The watchdog comes first and leads the group, so the child is never unguarded.
         self._guard = subprocess.Popen(
-            [sys.executable, "-P", watchdog.__file__, str(os.getpid())],
+            [sys.executable, "-P", watchdog.__file__, str(os.getpid()), *([work] if work else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -52,7 +65,7 @@ class Child:
         assert self._guard.stdin and self._guard.stdout
         if not self._guard.stdout.read(1):
             raise MtptuneError(
-                f"The watchdog that ends servers did not start under {sys.executable}.",
+                f"The watchdog that ends servers and builds did not start under {sys.executable}.",
                 "Check that this Python can import psutil, or install mtptune again.",
             )
         self._process = subprocess.Popen(
@@ -97,12 +110,14 @@ class Child:
         assert self._guard.stdin and self._guard.stdout
         with self._stopping:
             try:
-                watchdog.end(self.processes())
+                watchdog.end(self.processes(), ask=not self._work)
+                with suppress(OSError, ValueError):  # the watchdog is gone, or was told before
+                    self._guard.stdin.write(watchdog.KEEP)
             finally:
                 # If a second Ctrl-C cut that short, the watchdog now finishes the job.
                 self._guard.stdin.close()
                 self._guard.stdout.close()
             if self._process:
-                self.wait(1)
+                self.wait(_REAP_S)
             with suppress(subprocess.TimeoutExpired):
-                self._guard.wait(watchdog.GRACE_S + 1)
+                self._guard.wait(watchdog.GRACE_S + _REAP_S)

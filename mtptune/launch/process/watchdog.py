@@ -1,12 +1,13 @@
-"""The watchdog that ends a server when mtptune dies without cleaning up, as under kill -9.
+"""The watchdog that ends a server or a build when mtptune dies without cleaning up, as under kill -9.
 
-It runs as a script in the server's process group and waits for the end of a pipe that only mtptune
+It runs as a script in the child's process group and waits for the end of a pipe that only mtptune
 holds. The kernel's parent-death signal would not do: it is Linux's alone, fires when the starting
 thread ends, and does not reach the child of a wrapper script.
 """
 
 import os
 import select
+import shutil
 import signal
 import sys
 import time
@@ -15,7 +16,11 @@ from contextlib import suppress
 
 import psutil
 
-GRACE_S = 2.0
+GRACE_S = 2.0  # between asking and insisting; guess
+RELEASE_S = 60.0  # unmapping hundreds of GiB takes a while; guess
+POLL_S = 0.01  # guess
+OWNER_POLL_S = 1.0  # guess
+KEEP = b"keep"  # the owner's word that it will see to the work folder itself
 POSIX = os.name == "posix"
 
 
@@ -39,19 +44,31 @@ def group_members(leader: int) -> list[psutil.Process]:
     return members
 
 
-def end(processes: list[psutil.Process]) -> None:
-    """Ask, then insist, and return once their memory is free. psutil guards against a reused pid."""
-    for process in processes:
-        with suppress(psutil.Error):
-            process.terminate()
-            process.resume()  # a stopped process acts on no signal but SIGKILL
-    if not _wait(processes, GRACE_S):
-        killed = []
-        for process in family(processes):
+def end(processes: list[psutil.Process], *, ask: bool) -> None:
+    """Perhaps ask, then insist, and return once their memory is free. psutil guards against a reused pid."""
+    if ask:
+        for process in processes:
             with suppress(psutil.Error):
-                process.kill()
-                killed.append(process)
-        _wait(killed, 60)  # unmapping hundreds of GiB takes a while
+                process.terminate()
+                process.resume()  # a stopped process acts on no signal but SIGKILL
+        _wait(processes, GRACE_S)
+    killed = []
+    for process in _frozen(processes):
+        with suppress(psutil.Error):
+            process.kill()
+            killed.append(process)
+    _wait(killed, RELEASE_S)
+
+
+def _frozen(roots: list[psutil.Process]) -> set[psutil.Process]:
+    """Their family, stopped so that none starts another unseen. Ninja's compilers leave the group."""
+    frozen: set[psutil.Process] = set()
+    while fresh := [process for process in family(roots) if process not in frozen]:
+        for process in fresh:
+            with suppress(psutil.Error):
+                process.suspend()
+        frozen.update(fresh)
+    return frozen
 
 
 def _alive(process: psutil.Process) -> bool:
@@ -64,16 +81,13 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
-def _wait(processes: list[psutil.Process], seconds: float) -> bool:
+def _wait(processes: list[psutil.Process], seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while any(map(_alive, processes)):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.01)
-    return True
+    while any(map(_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(POLL_S)
 
 
-def _watch(owner: int) -> None:
+def _watch(owner: int, work: str | None = None) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
@@ -81,16 +95,22 @@ def _watch(owner: int) -> None:
     roots = []
     # A fork of the owner would keep the pipe open, so look at the parent too.
     while not POSIX or os.getppid() == owner:
-        if POSIX and not select.select([0], [], [], 1.0)[0]:
+        if POSIX and not select.select([0], [], [], OWNER_POLL_S)[0]:
             continue
-        if not (pid := os.read(0, 64)):
+        if not (words := os.read(0, 64).split()):
             break
-        with suppress(psutil.Error):
-            roots.append(psutil.Process(int(pid)))
-    end(family([*roots, *group_members(os.getpid())]))
+        for word in words:
+            if word == KEEP:
+                work = None
+            else:
+                with suppress(psutil.Error):
+                    roots.append(psutil.Process(int(word)))
+    end(family([*roots, *group_members(os.getpid())]), ask=not work)
+    if work:
+        shutil.rmtree(work, ignore_errors=True)
     if POSIX:
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    _watch(int(sys.argv[1]))
+    _watch(int(sys.argv[1]), *sys.argv[2:])
