@@ -1,17 +1,14 @@
 """Launching a reviewed command once, to see which of its flags take effect."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mtptune.core.findings import Finding, merge_findings
 from mtptune.core.text import read_text
-from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.commands.argv import joined, split_flags
 from mtptune.flags.commands.command import Command
-from mtptune.flags.commands.wrappers import only_pins, program_name, split_prefix
-from mtptune.flags.tables.catalogue import canonical, role_of
+from mtptune.flags.commands.wrappers import program_name, split_prefix
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.launch.logs.diagnose import log_findings
@@ -19,6 +16,7 @@ from mtptune.launch.logs.effects import Effect, effect_findings, effects
 from mtptune.launch.logs.facts import read_log
 from mtptune.launch.logs.failure import Failure, ServerError
 from mtptune.launch.server.server import Server
+from mtptune.launch.trust import PASTED
 
 # Copying a text gives every kind of drafter, n-grams included, something to draft.
 _PASSAGE = (
@@ -27,15 +25,8 @@ _PASSAGE = (
     " its cellar, and the teacher stays over from Monday to Friday."
 )
 _PROMPT = f"{_PASSAGE}\n\nRepeat the paragraph above, word for word."
-_REPLY_TOKENS = 48
-
-# Pasted text may be a stranger's. These only tune; others, such as LD_PRELOAD, would load code.
-_TUNING_VARIABLES = re.compile(
-    r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|HSA_OVERRIDE_GFX_VERSION|GOMP_CPU_AFFINITY"
-    r"|OMP_(NUM_THREADS|PLACES|PROC_BIND|WAIT_POLICY)|GGML_(CUDA|VK|OP|CPU)_(?!.*(PATH|FILE|DIR))\w+"
-)
-# Flags with these roles write files, offer tools, open the server up or download.
-_ROLES_LEFT_OUT = ("server", "logging", "address", "terminal", "download")
+_REPLY_TOKENS = 48  # enough for a few drafts; guess
+_STALL_S = 600  # a large model may be paged in during its first reply; guess
 
 
 @dataclass(frozen=True)
@@ -62,22 +53,18 @@ def _findings(facts: dict[str, Any], seen: list[Effect]) -> list[Finding]:
 
 def confined(command: Command, engine: Engine) -> tuple[Command, list[str]]:
     """The command on a known engine with nothing but its tuning, and the names of what was left out."""
-    env = {name: value for name, value in command.env.items() if _TUNING_VARIABLES.fullmatch(name)}
-    wrappers = split_prefix(command.prefix)
+    env = {name: value for name, value in command.env.items() if PASTED.keeps_variable(name, value)}
+    # By name, so that PATH finds the system's own numactl and not a file that the text points to.
+    wrappers = [(program_name(words[0]), *words[1:]) for words in split_prefix(command.prefix)]
+    pinning = list(filter(PASTED.keeps_wrapper, wrappers))
     groups = split_flags(command.args, engine.caps)
-    kept = [group for group in groups if _only_tunes(group[0], engine.caps)]
+    kept = [group for group in groups if PASTED.keeps_flag(group, engine.caps.dialect)]
     left_out = [
         *(name for name in command.env if name not in env),
-        *(words[0] for words in wrappers if not only_pins(words)),
+        *(words[0] for words in wrappers if words not in pinning),
         *(group[0] for group in groups if group not in kept),
     ]
-    # By name, so that PATH finds the system's own numactl and not a file that the text points to.
-    prefix = joined((program_name(words[0]), *words[1:]) for words in wrappers if only_pins(words))
-    return Command(str(engine.path), joined(kept), prefix, env), left_out
-
-
-def _only_tunes(flag: str, caps: Capabilities) -> bool:
-    return role_of(flag, caps.dialect) not in _ROLES_LEFT_OUT and canonical(flag) != "--hf-repo-draft"
+    return Command(str(engine.path), joined(kept), joined(pinning), env), left_out
 
 
 def try_command(command: Command, settings: Settings, engine: Engine, log_path: Path) -> Evidence:
@@ -104,7 +91,8 @@ def try_command(command: Command, settings: Settings, engine: Engine, log_path: 
     if left_out:
         names = ", ".join(dict.fromkeys(left_out))
         message = f"The trial launch left out {names}: it passes only what tunes the engine."
-        findings.append(Finding("left-out-of-trial", "note", message))
+        alone = "It ran on this machine alone. If the command is your own, `mtptune bench` keeps --rpc."
+        findings.append(Finding("left-out-of-trial", "note", message, alone if "--rpc" in left_out else None))
     return Evidence(facts, seen, findings, failure, reply, log_path)
 
 
@@ -114,7 +102,7 @@ def _ask(server: Server) -> dict[str, int]:
     length = max(1, min(_REPLY_TOKENS, room // 4))
     tokens = tokens[-max(1, room - 2 * length) :]
     answer = server.client.complete(
-        tokens, max_tokens=length, sampling={"temperature": 0, "ignore_eos": True}, stall_s=600
+        tokens, max_tokens=length, sampling={"temperature": 0, "ignore_eos": True}, stall_s=_STALL_S
     )
     server.draft_ms()  # waits for the log to catch up with the reply
     return {"tokens": answer.tokens, "drafted": answer.drafted, "accepted": answer.accepted}

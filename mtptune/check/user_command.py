@@ -9,19 +9,17 @@ from mtptune.check.readers.shell import guess_shell, parse_command
 from mtptune.check.review import guess_family, review
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.core.secrets import is_secret
 from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
-from mtptune.flags.commands.wrappers import only_pins, program_name, split_prefix
+from mtptune.flags.commands.wrappers import program_name, split_prefix
 from mtptune.flags.tables.catalogue import canonical
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, inspect_engine
 from mtptune.launch.builds.registry import find_engine, list_engines
+from mtptune.launch.trust import TYPED
 from mtptune.model.info import ModelInfo
 from mtptune.model.reader import read_with_drafter
-
-_ADDRESS_VARIABLES = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_SSL")
 
 Locate = Callable[[Path], Path]  # from a model's path as typed to this machine's copy
 
@@ -55,14 +53,13 @@ def read_typed(
     """`engine` replaces the command's program; `spare` and `model_path` stand in for what it lacks."""
     command = without_address(parse_command(text, shell or guess_shell(text)))
     for wrapper in split_prefix(command.prefix):
-        if not only_pins(wrapper):
+        if not TYPED.keeps_wrapper(wrapper):
             raise InputError(
                 f"Only numactl or taskset may come before the server, not {wrapper[0]}.",
                 "Leave that part out.",
             )
     build = find_engine(engine) if engine else _own_engine(command, spare)
-    flags = Flags(split_flags(command.args, build.caps))
-    flags.drop("--hf-token")
+    flags = Flags(filter(TYPED.keeps_flag, split_flags(command.args, build.caps)))
     if model_path and "-m" not in flags:
         flags.groups.insert(0, ("-m", str(model_path)))
     if not (model_file := flags.value("-m")):
@@ -74,7 +71,7 @@ def read_typed(
     # Whole paths, so that the result runs from any folder.
     paths = {canonical("-m"): model, canonical("-md"): draft}
     groups = [(g[0], str(info.path)) if (info := paths.get(canonical(g[0]))) else g for g in flags.groups]
-    env = {n: v for n, v in command.env.items() if not (is_secret(n) or n.startswith(_ADDRESS_VARIABLES))}
+    env = {n: v for n, v in command.env.items() if TYPED.keeps_variable(n, v)}
     command = replace(command, program=str(build.path), args=joined(groups), env=env)
     return _accepted(Typed(build, command, model, draft, ()))
 

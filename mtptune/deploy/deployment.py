@@ -19,7 +19,7 @@ from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, engine_findings, inspect_engine
 from mtptune.launch.builds.registry import find_engine
 from mtptune.launch.server.serve import with_engine_args
-from mtptune.launch.trust import reach
+from mtptune.launch.trust import RUN_FOLDER, reach
 from mtptune.model.reader import read_model, read_with_drafter
 from mtptune.probe.machine import current_profile, probe_machine
 from mtptune.probe.match import differences
@@ -57,7 +57,7 @@ def of_run(folder: Path, *, workload: str | None, engine: str | None, args: Sequ
     build = chosen or _own_engine(winner.command.program)
     groups = winner.flags.groups
     env, env_findings = _environment(winner)
-    kept = joined(group for group in groups if not reach(group))
+    kept = joined(filter(RUN_FOLDER.keeps_flag, groups))
     command = with_engine_args(Command(str(build.path), kept, winner.command.prefix, env), args)
     withheld = [
         Finding(

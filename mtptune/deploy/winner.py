@@ -12,7 +12,7 @@ from mtptune.flags.capabilities import DIALECTS, Capabilities, of_dialect
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.tables.catalogue import canonical
-from mtptune.launch.trust import check_environment, check_program, is_tuning, split_prefix
+from mtptune.launch.trust import RUN_FOLDER, check_environment, check_program, split_prefix
 from mtptune.sweep.runs.folder import RESULT, Run
 from mtptune.sweep.runs.header import Header
 from mtptune.sweep.runs.result import Entry, Result
@@ -85,7 +85,9 @@ def read_winner(run: Run, workload: str | None = None, *, program: str | None = 
     caps = _dialect(engine, args)
     groups = [_with_full_path(group, run.header) for group in split_flags(args, caps)]
     inherited = run.header.environment if run.header else {}
-    env = {name: value for name, value in inherited.items() if is_tuning(name, value)} | entry.env
+    env = {
+        name: value for name, value in inherited.items() if RUN_FOLDER.keeps_variable(name, value)
+    } | entry.env
     command = Command(program or own_program, joined(groups), prefix, env)
     _check_text([*command.argv, *env.values()], run.folder)
     findings = (*_run_findings(run, env), *_command_findings(command, groups))

@@ -1,16 +1,22 @@
-"""A run folder may come from someone else. These checks keep its command to starting a llama-server."""
+"""What may be kept of a command that mtptune did not write, by where it came from.
+
+What a source may not keep is left out of pasted text, with a note. A run folder is refused for a wrapper
+or a variable, and loses a flag with a warning.
+"""
 
 import os
 import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from mtptune.core.errors import InputError
+from mtptune.core.secrets import is_secret
 from mtptune.flags.commands.argv import Words
-from mtptune.flags.commands.wrappers import PINNING, only_pins, program_name, wrapper_length
-from mtptune.flags.tables.catalogue import canonical
+from mtptune.flags.commands.wrappers import only_pins, program_name, wrapper_length
+from mtptune.flags.tables.catalogue import canonical, meanings, role_of
 from mtptune.launch.builds.registry import list_engines
 
 _TUNING = re.compile(
@@ -18,6 +24,7 @@ _TUNING = re.compile(
     re.ASCII,
 )
 _NAMES_CODE = re.compile("PATH|LIB|INJECT|TOOL|FILE|DIR$|KEY|TOKEN$")
+_ADDRESS_VARIABLES = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_SSL")
 _SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin")
 
 _REACH = {
@@ -37,25 +44,60 @@ _REACH = {
 }  # fmt: skip
 
 
+@dataclass(frozen=True)
+class Source:
+    own: bool  # the user's own words may reach anywhere, set any variable and name any numactl
+    unwanted: tuple[str, ...]  # flags, or roles of flags, that go whatever they reach
+
+    def keeps_flag(self, group: Words, dialect: str | None = None) -> bool:
+        flag = group[0].partition("=")[0]
+        unwanted = canonical(flag) in self.unwanted or role_of(flag, dialect) in self.unwanted
+        return not unwanted and (self.own or not reach(group))
+
+    def keeps_variable(self, name: str, value: str) -> bool:
+        if self.own:
+            return not (is_secret(name) or name.startswith(_ADDRESS_VARIABLES))
+        # The engines read LLAMA_ARG_RPC as --rpc.
+        as_flag = "--" + name.removeprefix("LLAMA_").removeprefix("ARG_").lower().replace("_", "-")
+        return _is_tuning(name, value) and self.keeps_flag((as_flag,))
+
+    def keeps_wrapper(self, wrapper: Words) -> bool:
+        name = program_name(wrapper[0])
+        systems = (name, shutil.which(name), *(f"{folder}/{name}" for folder in _SYSTEM_FOLDERS))
+        return only_pins(wrapper) and (self.own or wrapper[0] in systems)
+
+
+# Given to sweep, bench or ablate. It is stored in the run folder, so its secrets go.
+TYPED = Source(own=True, unwanted=("--hf-token",))
+# Launched by `check --run` for one reply, which needs none of these.
+PASTED = Source(own=False, unwanted=("server", "logging", "address", "terminal", "download"))
+RUN_FOLDER = Source(own=False, unwanted=())
+
+
 def reach(group: Words) -> str | None:
     """What a flag does beyond serving a local model, if anything."""
     # ik reads a whole second command line out of --draft-params.
     words = (
         re.split(r"""[\s"']+""", " ".join(group)) if canonical(group[0]) == "--draft-params" else group[:1]
     )
-    names = {canonical(word.partition("=")[0]) for word in words}
+    # Every meaning counts: -dr is ik's --dry-run, and mainline's --docker-repo.
+    names = {flag.name for word in words for flag in meanings(word.partition("=")[0])}
     return next((what for what, flags in _REACH.items() if names.intersection(flags)), None)
 
 
+def _is_tuning(name: str, value: str) -> bool:
+    """Whether a variable belongs to an engine or its libraries, and names no file or program."""
+    plain_value = re.fullmatch(r"[\w ,.:{}()+=-]*", value, re.ASCII)
+    return bool(_TUNING.fullmatch(name) and plain_value and not _NAMES_CODE.search(name))
+
+
 def split_prefix(argv: Sequence[str]) -> tuple[Words, Words]:
-    """The numactl and taskset words, and the rest. Raises InputError for any other wrapper."""
+    """A run's numactl and taskset words, and the rest. Raises InputError for any other wrapper."""
     prefix: Words = ()
     rest = tuple(argv)
     while length := wrapper_length(rest):
         wrapper, rest = rest[:length], rest[length:]
-        name = program_name(wrapper[0])
-        real = (name, shutil.which(name), *(f"{folder}/{name}" for folder in _SYSTEM_FOLDERS))
-        if name not in PINNING or wrapper[0] not in real or not only_pins(wrapper) or not rest:
+        if not RUN_FOLDER.keeps_wrapper(wrapper) or not rest:
             raise InputError(
                 f"The run's command starts with `{shlex.join(wrapper)}`. From a run folder, only the "
                 "system's numactl or taskset may stand before llama-server, and only to place it.",
@@ -84,24 +126,15 @@ def check_program(program: str, folder: Path) -> None:
     )
 
 
-def is_tuning(name: str, value: str) -> bool:
-    """Whether a variable can only tune an engine or its libraries, and names no file or program."""
-    as_flag = "--" + name.removeprefix("LLAMA_").removeprefix("ARG_").lower().replace("_", "-")
-    plain_value = re.fullmatch(r"[\w ,.:{}()+=-]*", value, re.ASCII)
-    return bool(
-        _TUNING.fullmatch(name) and plain_value and not _NAMES_CODE.search(name) and not reach((as_flag,))
-    )
-
-
 def check_environment(env: Mapping[str, str]) -> None:
-    """Any other variable passes only if the user has set it to the same value."""
+    """A variable that a run folder may not keep passes only if the user has set it to the same value."""
     for name, value in env.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise InputError(
                 f"The run's command sets {name!r}, which is not the name of a variable.",
                 "Restore the folder from a copy, or start a new run.",
             )
-        if not is_tuning(name, value) and os.environ.get(name) != value:
+        if not RUN_FOLDER.keeps_variable(name, value) and os.environ.get(name) != value:
             raise InputError(
                 f"The run's command sets {name}. Only variables that tune the engine are taken from a run "
                 "folder, since others can load code.",
