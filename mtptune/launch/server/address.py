@@ -5,10 +5,11 @@ import os
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from mtptune.core.errors import InputError
+from mtptune.flags.capabilities import of_dialect
+from mtptune.flags.commands.argv import Flags, split_flags
 from mtptune.flags.commands.command import Command
 
 LOOPBACK = "127.0.0.1"
@@ -60,36 +61,25 @@ def _bind(host: str, port: int) -> int:
         ) from error
 
 
-def value_of(command: Command, flag: str) -> str | None:
-    """The last value given to `flag`."""
-    values = [value for name, value in zip(command.args, command.args[1:], strict=False) if name == flag]
-    return values[-1] if values else None
-
-
-def without(command: Command, *flags: str) -> Command:
-    """The command less `flags`, each of which takes one value."""
-    kept = []
-    words = iter(command.args)
-    for word in words:
-        if word in flags:
-            next(words, None)
-        else:
-            kept.append(word)
-    return replace(command, args=tuple(kept))
+def _flags(command: Command) -> Flags:
+    """Every dialect spells the flags for addresses and keys alike."""
+    return Flags(split_flags(command.args, of_dialect("mainline")))
 
 
 def url_of(command: Command, env: Mapping[str, str], host: str, port: int) -> str:
-    secure = value_of(command, "--ssl-cert-file") or env.get("LLAMA_ARG_SSL_CERT_FILE")
+    flags = _flags(command)
+    secure = flags.value("--ssl-cert-file") or env.get("LLAMA_ARG_SSL_CERT_FILE")
     reached = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
     place = f"[{reached}]" if ":" in reached else reached
-    return f"{'https' if secure else 'http'}://{place}:{port}{value_of(command, '--api-prefix') or ''}"
+    return f"{'https' if secure else 'http'}://{place}:{port}{flags.value('--api-prefix') or ''}"
 
 
 def key_of(command: Command, env: Mapping[str, str]) -> str | None:
     """One of the keys that the server will accept."""
-    if keys := value_of(command, "--api-key") or env.get("LLAMA_API_KEY") or env.get("LLAMA_ARG_API_KEY"):
+    flags = _flags(command)
+    if keys := flags.value("--api-key") or env.get("LLAMA_API_KEY") or env.get("LLAMA_ARG_API_KEY"):
         return keys.split(",")[0]
-    if name := value_of(command, "--api-key-file") or env.get("LLAMA_ARG_API_KEY_FILE"):
+    if name := flags.value("--api-key-file") or env.get("LLAMA_ARG_API_KEY_FILE"):
         with suppress(OSError):  # the server reports an unreadable file itself
             lines = Path(name).read_text(encoding="utf-8", errors="replace").splitlines()
             return next((line for line in lines if line and not line.startswith("#")), None)

@@ -12,7 +12,7 @@ from mtptune.core.errors import InputError
 from mtptune.core.files import home, write_failure
 from mtptune.core.text import MIB
 from mtptune.flags.capabilities import Capabilities
-from mtptune.flags.commands.argv import without_address
+from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.logs.diagnose import cannot_start, diagnose
@@ -175,9 +175,9 @@ class Server:
         return self
 
     def _placed_command(self) -> Command:
-        command = address.without(self.command, "--host", "--port")
-        if not self._for_use:
-            command = without_address(command)
+        command = self.command if self._for_use else without_address(self.command)
+        flags = Flags(split_flags(command.args, self._caps))
+        flags.drop("--host", "--port")
         ours: tuple[str, ...] = ("--host", self._host, "--port", str(self.port))
         # Builds from before --spec-draft-n-max print the load's facts anyway, and every token at level 4.
         if self._caps.has("-lv") and self._caps.has("--spec-draft-n-max"):
@@ -187,7 +187,7 @@ class Server:
             with suppress(OSError):
                 (home() / "logs").mkdir(parents=True, exist_ok=True)
                 ours = ("--log-file", str(home() / "logs" / "ik-trace"), *ours)
-        return replace(command, args=(*command.args, *ours))
+        return replace(command, args=(*joined(flags.groups), *ours))
 
     def _await_ready(self) -> None:
         started = moved = time.monotonic()
