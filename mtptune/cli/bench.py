@@ -27,7 +27,7 @@ def command(
     engine: run.OtherEngine = None,
     rounds: Annotated[
         int, typer.Option("--rounds", min=1, metavar="N", help="Launches of each command.")
-    ] = 6,
+    ] = run.ROUNDS,
     budget: run.Budget = run.BUDGET,
     prompts: run.Prompts = None,
     workload: run.Workload = None,

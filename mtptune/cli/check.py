@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from mtptune.check.command import Checkup
     from mtptune.check.trial_launch import Evidence
 
-_MAX_BYTES = 1 << 18
+_MAX_BYTES = 1 << 18  # far more than any command or script; guess
+_SHOWN_ITEMS = 8  # of a list; guess
 # The facts worth a line on the screen; --json has them all.
 _SHOWN_FACTS = (
     "outcome", "engine", "build", "arch", "gpus", "layers_offloaded", "threads", "n_ctx", "slots", "n_ubatch",
@@ -139,5 +140,5 @@ def _shown(value: Any, name: str = "") -> str:
     if name == "layers_offloaded":
         return " of ".join(map(str, value))
     if isinstance(value, list):
-        return ", ".join(map(str, value[:8])) + (", ..." if len(value) > 8 else "")
+        return ", ".join(map(str, value[:_SHOWN_ITEMS])) + (", ..." if len(value) > _SHOWN_ITEMS else "")
     return "unknown" if value is None else "yes" if value is True else "no" if value is False else str(value)

@@ -11,7 +11,7 @@ from mtptune.report.widgets import table
 
 Rows = Iterator[tuple[str, str]]
 
-_BAR_WIDTH = 30
+_BAR_WIDTH = 30  # characters; guess
 _SOURCES = {
     "measured": "probed, with bandwidth measured",
     "probed": "probed; bandwidth not measured",

@@ -8,8 +8,10 @@ import typer
 
 from mtptune.sweep.samples.objective import Objective
 
-BUDGET = "8h"
-TOKENS = 128
+BUDGET = "8h"  # one night; guess
+TOKENS = 128  # in each answer; guess
+FEWEST_TOKENS = 8  # guess
+ROUNDS = 6  # launches of each command in bench; guess
 
 
 class ShellName(StrEnum):
@@ -41,7 +43,9 @@ Workload = Annotated[
         help="Only this workload: edit, code, prose or summary. May be repeated.",
     ),
 ]
-Tokens = Annotated[int, typer.Option("--tokens", min=8, metavar="N", help="The length of each answer.")]
+Tokens = Annotated[
+    int, typer.Option("--tokens", min=FEWEST_TOKENS, metavar="N", help="The length of each answer.")
+]
 Goal = Annotated[
     Objective,
     typer.Option(

@@ -27,7 +27,7 @@ from mtptune.sweep.runs.result import Entry
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.workloads.sampling import parse_sampling
 
-INTERRUPTED = 130
+INTERRUPTED = 130  # 128 + SIGINT, as shells report it
 
 
 def request_from(

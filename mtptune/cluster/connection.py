@@ -14,7 +14,7 @@ from distributed.versions import VersionMismatchWarning
 
 from mtptune.core.errors import InputError, MtptuneError
 
-CONNECT_S = 10
+CONNECT_S = 10  # guess
 _START_ONE = "Start `dask scheduler` and give the address that it prints, such as tcp://10.0.0.5:8786."
 
 

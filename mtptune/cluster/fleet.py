@@ -23,7 +23,7 @@ from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.measure.dispatcher import HostLostError
 
 # Without root the DIMMs are unknown, and only bandwidth shows that one machine has half the channels.
-BANDWIDTH_TOLERANCE = 0.3
+BANDWIDTH_TOLERANCE = 0.3  # guess
 
 
 @dataclass

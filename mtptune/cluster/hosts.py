@@ -25,9 +25,9 @@ from mtptune.sweep.measure.runner import Record, Runner, Waits
 from mtptune.sweep.runs.folder import log_name
 from mtptune.sweep.samples.sample import Sample
 
-LOOK_S = 3.0  # longer than a beat, so it is silence that makes us ask the scheduler
-RETURN_S = 30.0  # for dask to restart the last worker
-MOST_LOSSES = 2  # of one host; the trial itself may be what ends its worker
+LOOK_S = 3.0  # longer than a beat, so it is silence that makes us ask the scheduler; guess
+RETURN_S = 30.0  # for dask to restart the last worker; guess
+MOST_LOSSES = 2  # of one host; the trial itself may be what ends its worker; guess
 
 
 class StoppedError(Exception):

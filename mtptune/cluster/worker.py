@@ -24,8 +24,8 @@ from mtptune.sweep.runs.folder import to_json
 from mtptune.sweep.samples.sample import Sample
 
 MODEL_FOLDERS = "MTPTUNE_MODELS"
-BEAT_S = 1.0
-LEASE_S = 30.0  # either side gives the other up after this much silence
+BEAT_S = 1.0  # between a worker's signs of life; guess
+LEASE_S = 30.0  # either side gives the other up after this much silence; guess
 
 # A worker sends a sample or one of the first three, and waits for one of the rest.
 BEGIN, ALIVE, END = "begin", "alive", "end"

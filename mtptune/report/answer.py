@@ -18,7 +18,7 @@ from mtptune.report.document import (
 from mtptune.report.view import View, name_of
 from mtptune.sweep.runs.result import Entry, Result
 
-NOTICEABLE = 0.10  # "no difference" needs a caveat when its interval leaves room for this much
+NOTICEABLE = 0.10  # "no difference" needs a caveat when its interval leaves room for this much; guess
 
 _SHORTENED = {"faster": "is faster", "no_difference": "shows no measurable difference", "slower": "is slower"}
 _KEPT = {"no_difference": "No measurable difference", "slower": "The alternatives are slower"}

@@ -10,7 +10,7 @@ from mtptune.report.document import Part
 from mtptune.report.view import TEXT_ROWS, View
 from mtptune.sweep.runs.folder import Run
 
-PAGE_ROWS = 60
+PAGE_ROWS = 60  # of a table on the page; guess
 
 _KINDS = {
     "search": "Sweep",

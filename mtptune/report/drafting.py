@@ -7,7 +7,7 @@ from mtptune.report.outcomes import Cells, gain_cells, left_out
 from mtptune.report.view import View
 from mtptune.sweep.runs.result import Crowd, Curve, Placement, Point, Result
 
-POSITIONS_SHOWN = 8
+POSITIONS_SHOWN = 8  # columns of the acceptance table; guess
 
 
 def speculation(view: View) -> Section | None:

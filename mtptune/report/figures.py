@@ -5,6 +5,7 @@ from mtptune.report.document import Figure
 from mtptune.report.view import Measured, View
 from mtptune.sweep.runs.result import Curve
 
+# As much as a plot shows legibly; guesses.
 MOST_ROWS = 16
 MOST_PANELS = 8
 MOST_SERIES = 6

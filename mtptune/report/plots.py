@@ -13,9 +13,9 @@ from mtptune.report.charts import Chart, Colour, Row, RowChart, Series, XyChart
 from mtptune.report.palette import CATEGORIES, LIGHT
 from mtptune.report.wording import amount, one_line
 
-FONT_PX = 12
-CHAR_PX = 6.9  # a generous mean width of one character
-ROOMY_PX = 560  # from this width, a row's label sits beside it; below, above it
+FONT_PX = 12  # guess
+CHAR_PX = 6.9  # a generous mean width of one character; guess
+ROOMY_PX = 560  # from this width, a row's label sits beside it; below, above it; guess
 
 _STYLE = {
     "svg.fonttype": "none",

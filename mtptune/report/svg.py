@@ -9,10 +9,11 @@ from mtptune.report.palette import LIGHT
 from mtptune.report.plots import draw
 from mtptune.report.wording import LONGEST_CELL, one_line
 
+# Widths that suit a desktop page, a phone and two panels side by side; guesses.
 WIDE_PX = 880
 NARROW_PX = 350
 PANEL_PX = 400
-_MARGIN_PX = 20
+_MARGIN_PX = 20  # guess
 _FONTS = "system-ui, -apple-system, 'Segoe UI', 'Liberation Sans', Arial, sans-serif"
 _VARIABLES = {colour: f"var(--{name})" for name, colour in LIGHT.items()}
 

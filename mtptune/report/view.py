@@ -13,7 +13,7 @@ from mtptune.sweep.samples.objective import WORDS, Metric, Objective
 from mtptune.sweep.samples.sample import BASELINE, Sample, grouped
 from mtptune.sweep.samples.stats import level
 
-TEXT_ROWS = 12
+TEXT_ROWS = 12  # of a table in the terminal or Markdown; guess
 
 # The objective's unit, and the factor from its metric to that unit.
 _UNITS = {

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from mtptune.core.printable import printable
 from mtptune.sweep.runs.result import Gain
 
-LONGEST_CELL = 160
-LONGEST_TEXT = 1500
+LONGEST_CELL = 160  # characters; guess
+LONGEST_TEXT = 1500  # characters; guess
+VERY_WIDE = 10  # the ratio of an interval's ends beyond which they are not shown; guess
 
 _BREAKS = re.compile("[\n\t\u2028\u2029\ufffe\uffff]")
 _VERDICTS = {"no_difference": "no measurable difference", "unmeasured": "not measured"}
@@ -65,7 +66,7 @@ def span(low: float | None, high: float | None) -> str | None:
     if low is None or high is None:
         return None
     # Two launches can give "7 to 250,000", which reads like a fault.
-    return "very wide" if high > 10 * low else f"{amount(low)} to {amount(high)}"
+    return "very wide" if high > VERY_WIDE * low else f"{amount(low)} to {amount(high)}"
 
 
 def times(ratio: float | None) -> str | None:

@@ -18,7 +18,9 @@ from mtptune.launch.logs.diagnose import cannot_start, diagnose
 from mtptune.launch.process.child import Child
 from mtptune.launch.server import address
 
-ANSWER_S = 60.0  # a GPU build may take many seconds to start its driver
+ANSWER_S = 60.0  # a GPU build may take many seconds to start its driver; guess
+LDD_S = 20  # guess
+START_TRIES = 3  # guess
 
 _OWN_LIBRARY = re.compile(r"(lib)?(ggml|llama|mtmd)[\w.-]*\.(so[.\d]*|dylib|dll)")
 # These change which devices and libraries a binary finds.
@@ -82,7 +84,7 @@ def _ask_all(binary: Path, files: list[Path], stamp: str, version: str | None) -
 def _start_without_model(binary: Path, usage: str) -> str:
     verbose = ("-lv", "4") if "-lv," in usage else ()
     # Mainline logs from a thread, and now and then exits before anything is written.
-    for _ in range(3):
+    for _ in range(START_TRIES):
         place = ("--host", address.LOOPBACK, "--port", str(address.free_port()))
         code, log = _ask(binary, "-m", "no-such-model.gguf", *place, *verbose)
         if code is None or "no-such-model" in log:
@@ -133,7 +135,7 @@ def _own_libraries(binary: Path) -> list[Path]:
     folder = binary.resolve().parent
     found = [*folder.glob("*"), *(folder.parent / "lib").glob("lib*")]
     with suppress(OSError, subprocess.SubprocessError):
-        linked = subprocess.run(["ldd", binary], capture_output=True, timeout=20, check=False).stdout
+        linked = subprocess.run(["ldd", binary], capture_output=True, timeout=LDD_S, check=False).stdout
         found += [Path(os.fsdecode(path)) for path in re.findall(rb"=> (/.*) \(0x", linked)]
     return sorted({path.resolve() for path in found if _OWN_LIBRARY.fullmatch(path.name) and path.is_file()})
 

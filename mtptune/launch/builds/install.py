@@ -19,10 +19,10 @@ from mtptune.launch.builds.registry import add_engine
 
 SOURCE_PACKAGE = "llama-cpp-python"
 SOURCE_VERSION = "0.3.38"
-PORTABLE_DISK_MIB = 1500
-NATIVE_DISK_MIB = 1500
+PORTABLE_DISK_MIB = 1500  # guess
+NATIVE_DISK_MIB = 1500  # guess
 # The largest translation units take about this much each; more jobs than fit get the compiler killed.
-GIB_PER_COMPILER = 1.5
+GIB_PER_COMPILER = 1.5  # guess
 
 _SERVER_PLACES = ("bin/llama-server", "bin/llama-server.exe", "Library/bin/llama-server.exe")
 

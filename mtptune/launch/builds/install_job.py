@@ -67,8 +67,8 @@ class Job:
         env = {**os.environ, **scratch, "PYTHONUNBUFFERED": "1", **self.env}
         ours, theirs = os.pipe()
         with (
-            open(ours, encoding="utf-8", errors="replace") as lines,
-            open(theirs, "wb") as output,
+            os.fdopen(ours, encoding="utf-8", errors="replace") as lines,
+            os.fdopen(theirs, "wb") as output,
             Child(self.argv, env, output, work=work) as child,
         ):
             output.close()  # or the lines would never end

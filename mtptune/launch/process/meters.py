@@ -13,6 +13,7 @@ import pynvml
 
 from mtptune.core.text import MIB
 
+_SMI_S = 10  # for nvidia-smi to answer; guess
 _DRM_VRAM = re.compile(r"(?m)^drm-(?:memory|resident)-((?:vram|local)\d*):\s*(\d+) ?(KiB|MiB)?")
 _DRM_CLIENT = re.compile(r"(?m)^drm-(?:pdev|client-id):\s*(\S+)")
 _UNITS = {"": 1, "KiB": 1024, "MiB": MIB}
@@ -107,7 +108,7 @@ def smi_vram_mib(pids: Collection[int]) -> float | None:
         return None
     query = [program, "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     try:
-        table = subprocess.run(query, capture_output=True, timeout=10, check=True).stdout
+        table = subprocess.run(query, capture_output=True, timeout=_SMI_S, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return None
     sizes = [int(size) for pid, size in re.findall(rb"(?m)^(\d+), *(\d+)", table) if int(pid) in pids]

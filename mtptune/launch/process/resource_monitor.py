@@ -15,11 +15,11 @@ from mtptune.core.text import MIB
 from mtptune.launch.process.meters import Nvml, Rapl, drm_vram_mib, smi_vram_mib
 from mtptune.launch.process.watchdog import family
 
-INTERVAL_S = 0.5
-MAX_CPU_SHARE = 0.002  # of one core; the interval stretches where a driver is slow to answer
-MAX_INTERVAL_S = 20.0  # well inside the time that an energy counter takes to wrap
+INTERVAL_S = 0.5  # guess
+MAX_CPU_SHARE = 0.002  # of one core; the interval stretches where a driver is slow to answer; guess
+MAX_INTERVAL_S = 20.0  # well inside the time that an energy counter takes to wrap; guess
 # The kernel counts CPU time in ticks, and cards update their energy a few times a second.
-SHORTEST_WINDOW_S = 0.25
+SHORTEST_WINDOW_S = 0.25  # guess
 
 
 @dataclass(eq=False)

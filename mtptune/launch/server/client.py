@@ -15,8 +15,11 @@ from mtptune.core.text import MIB
 from mtptune.launch.logs.failure import Failure, ServerError
 from mtptune.launch.server.completion import Completion, completion_from
 
-ANSWER_S = 60.0  # for requests that compute nothing
-MAX_REPLY_BYTES = 64 * MIB
+ANSWER_S = 60.0  # for requests that compute nothing; guess
+MAX_REPLY_BYTES = 64 * MIB  # far more than any honest reply; guess
+HEALTH_S = 1.0  # guess
+STALL_S = 120  # of silence during a request, where the caller knows no better; guess
+QUOTED_CHARS = 300  # of a server's own words in an error; guess
 
 _CONTEXT_FULL = re.compile(r"exceeds? the available context|context[ _](size|length).{0,12}exceeded", re.I)
 _NO_TEMPLATE = re.compile(
@@ -47,7 +50,7 @@ class Client:
     def is_healthy(self) -> bool:
         """The timeout is short because ik accepts the connection while it loads, and says nothing."""
         try:
-            return self._http.get("/health", timeout=1.0).status_code == 200
+            return self._http.get("/health", timeout=HEALTH_S).status_code == 200
         except httpx2.HTTPError:
             return False
 
@@ -87,7 +90,7 @@ class Client:
         sampling: Mapping[str, Any],
         draft_len: int | None = None,
         draft_p_min: float | None = None,
-        stall_s: float = 120,
+        stall_s: float = STALL_S,
     ) -> Completion:
         """Time one request. ik is silent while it reads a prompt, so `stall_s` must allow for that."""
         drafting = {"speculative.n_max": draft_len, "speculative.p_min": draft_p_min}
@@ -207,7 +210,7 @@ class Client:
     def _safe(self, text: str) -> str:
         """A server or proxy may quote the request back."""
         hidden = text.replace(self._key, "[key]") if self._key else text
-        return " ".join(hidden.split())[:300].rstrip(".")
+        return " ".join(hidden.split())[:QUOTED_CHARS].rstrip(".")
 
 
 def _base_url(url: str) -> httpx2.URL:

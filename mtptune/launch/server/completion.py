@@ -8,8 +8,8 @@ from typing import Any
 from mtptune.launch.logs.failure import Failure, ServerError
 
 # How far the two clocks may differ. Wide, because a busy machine delivers a stream in bursts.
-CLOCK_RATIO = 1.25
-CLOCK_SLACK_MS = 150.0
+CLOCK_RATIO = 1.25  # guess
+CLOCK_SLACK_MS = 150.0  # guess
 
 
 @dataclass(frozen=True)

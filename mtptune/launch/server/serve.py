@@ -25,11 +25,11 @@ from mtptune.launch.logs.failure import ServerError
 from mtptune.launch.server import address
 from mtptune.launch.server.server import Server
 
-DEFAULT_PORT = 8080
+DEFAULT_PORT = 8080  # llama-server's own default
 
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _TRIAL = [{"role": "user", "content": "Count from one to twenty in words."}]
-_TRIAL_TOKENS = 12
+_TRIAL_TOKENS = 12  # enough for one draft; guess
 
 
 @dataclass(frozen=True)

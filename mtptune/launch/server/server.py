@@ -23,9 +23,15 @@ from mtptune.launch.process.child import Child
 from mtptune.launch.server import address
 from mtptune.launch.server.client import Client
 
-PORT_TRIES = 4
-LOG_PART_BYTES = 4 * MIB  # of a longer log, only the start and the end are read
-STATISTICS_WAIT_S = 0.5
+PORT_TRIES = 4  # guess
+LOG_PART_BYTES = 4 * MIB  # of a longer log, only the start and the end are read; guess
+STATISTICS_WAIT_S = 0.5  # for the log to catch up with a reply; guess
+LOG_POLL_S = 0.01  # guess
+LOAD_TIMEOUT_S = 600  # without progress; guess
+CRASH_WAIT_S, ERROR_WAIT_S = 5, 0.05  # for an exit after a lost connection, and after other errors; guesses
+# A load is polled at this share of its age, so that load_s is about that exact; guesses.
+POLL_SHARE, SHORTEST_POLL_S, LONGEST_POLL_S = 0.02, 0.02, 0.5
+QUOTED_CHARS = 200  # of the log's last line; guess
 
 
 class Server:
@@ -49,7 +55,7 @@ class Server:
         caps: Capabilities,
         log_path: Path,
         *,
-        load_timeout_s: float = 600,
+        load_timeout_s: float = LOAD_TIMEOUT_S,
         host: str | None = None,
         port: int | None = None,
     ) -> None:
@@ -126,7 +132,7 @@ class Server:
             if time.monotonic() > deadline + STATISTICS_WAIT_S:
                 break
             seen = new
-            time.sleep(0.01)
+            time.sleep(LOG_POLL_S)
         self._statistics_from += len(new)
         timed = {name: stage.draft_ms for name, stage in stages.items() if stage.draft_ms is not None}
         spent = sum(total - self._stage_ms.get(name, 0) for name, total in timed.items())
@@ -137,7 +143,7 @@ class Server:
         """A request's error, refined by whether the process died and by what it logged."""
         lost = error.failure.kind == "crash"
         # The connection closes before the process is gone, and an abort first tries for a backtrace.
-        code = self._child.wait(5 if lost else 0.05)
+        code = self._child.wait(CRASH_WAIT_S if lost else ERROR_WAIT_S)
         logged = diagnose(self.log_text(), code)
         if code is not None:
             return logged or replace(error.failure, kind="crash", cause="The server exited during a request.")
@@ -194,7 +200,7 @@ class Server:
         furthest = 0
         while not (self.client.is_healthy() and self._answer_is_ours()):
             now = time.monotonic()
-            code = self._child.wait(min(0.5, 0.02 + (now - started) / 50))
+            code = self._child.wait(min(LONGEST_POLL_S, SHORTEST_POLL_S + POLL_SHARE * (now - started)))
             if code is not None:
                 raise ServerError(self._failed_load(code))
             if (loaded := self._bytes_loaded()) > furthest + MIB:
@@ -238,7 +244,7 @@ class Server:
         text = self.log_text()
         if (logged := diagnose(text)) and logged.kind in ("out_of_memory", "crash"):
             return logged
-        last = text.strip().rpartition("\n")[2][:200]
+        last = text.strip().rpartition("\n")[2][:QUOTED_CHARS]
         return Failure(
             "load_hang",
             f"The server was not ready, and had read nothing for {self._load_timeout_s:g} s."

@@ -11,8 +11,9 @@ from mtptune.core.errors import InputError
 from mtptune.launch.server.address import LOOPBACK, url_of
 from mtptune.report.exports.job import Body, Job, memlock_finding
 
-DEFAULT_TIMEOUT_S = 120
-SLOW_DISK_BYTES_PER_S = 100e6
+DEFAULT_TIMEOUT_S = 120  # the least that is written; guess
+SLOW_DISK_BYTES_PER_S = 100e6  # a spinning disk; guess
+LOAD_MARGIN = 3  # times the measured load; guess
 _USAGE = [
     "Run `llama-swap -config FILE`, or copy the entry under `models` and the timeout into your own file."
 ]
@@ -40,7 +41,7 @@ def _timeout_s(job: Job) -> int:
     """A sweep's later launches find the model in the page cache; the first after a boot does not."""
     models = job.winner.header.models if job.winner.header else []
     size = sum(model["size_bytes"] for model in models if isinstance(model.get("size_bytes"), int))
-    seconds = 3 * (job.winner.entry.load_s or 0) + size / SLOW_DISK_BYTES_PER_S
+    seconds = LOAD_MARGIN * (job.winner.entry.load_s or 0) + size / SLOW_DISK_BYTES_PER_S
     return max(DEFAULT_TIMEOUT_S, math.ceil(seconds))
 
 
