@@ -69,19 +69,25 @@ def test_a_wrapper_may_only_place_the_server(wrapper, kept_by):
     assert keepers(lambda source: source.keeps_wrapper(tuple(wrapper.split()))) == kept_by
 
 
-def test_a_trial_launch_keeps_tuning_and_says_that_it_left_out_rpc(tmp_path):
+@pytest.fixture
+def model(tmp_path):
+    write_model(path := tmp_path / "m.gguf")
+    return path
+
+
+def test_a_trial_launch_says_that_it_left_out_rpc(tmp_path, model):
     engine = inspect_engine(write_fake_server(tmp_path / "llama-server"))
-    pasted = Command("llama-server", ("-t", "1", "--rpc", "127.0.0.1:1"), env={"MKL_NUM_THREADS": "4"})
+    pasted = Command("llama-server", ("-m", str(model), "--rpc", "127.0.0.1:1"), env={"MKL_NUM_THREADS": "4"})
     evidence = try_command(pasted, Settings(), engine, tmp_path / "log")
     (note,) = (finding for finding in evidence.findings if finding.id == "left-out-of-trial")
     assert "left out --rpc:" in note.message
     assert "this machine alone" in note.fix
-    assert "--rpc" not in launches(engine.path)[-1]["argv"]
+    assert "--rpc" not in launches(engine.path)[-1]["args"]
 
 
-def test_a_typed_command_keeps_rpc_and_its_variables_but_no_secret(tmp_path):
+def test_a_typed_command_keeps_rpc_and_its_variables_but_no_secret(tmp_path, model):
     program = write_fake_server(tmp_path / "llama-server")
-    write_model(model := tmp_path / "m.gguf")
+    program.write_text(program.read_text().replace("--metrics", "--metrics --rpc=LIST --hf-token=TOKEN", 1))
     text = f"MINE=/a HF_TOKEN=abc {program} -m {model} --rpc 127.0.0.1:1 --hf-token abc"
     command = read_typed(text, "posix").command
     assert command.args == ("-m", str(model), "--rpc", "127.0.0.1:1")
