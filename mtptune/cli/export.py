@@ -50,9 +50,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Write a run's winner as a script, a systemd unit, a llama-swap entry or a preset."""
-    import sys
-
-    from mtptune.cli.output import err, print_findings, print_json, print_line
+    from mtptune.cli.output import err, print_findings, print_json, print_line, print_utf8
     from mtptune.deploy.winner import read_winner
     from mtptune.report.exports.export import export, save
     from mtptune.sweep.runs.folder import load_run
@@ -75,7 +73,5 @@ def command(
     if output:
         print_line(f"Wrote {output}", console=err)
     else:
-        # Bytes, since the file is UTF-8 with plain newlines whatever the terminal is.
-        sys.stdout.buffer.write(made.text.encode())
-        sys.stdout.buffer.flush()
+        print_utf8(made.text)
     print_findings(made.findings, console=err)

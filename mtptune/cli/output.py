@@ -1,6 +1,7 @@
 """Printing. Results go to stdout and progress to stderr; outside text is never read as markup."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +27,12 @@ def print_json(data: Any) -> None:
 def print_line(text: str, *, style: str = "", console: Console = out) -> None:
     """One unbroken line, so that a command or path can be copied."""
     console.print(printable(text), style=style, soft_wrap=True)
+
+
+def print_utf8(text: str) -> None:
+    """A file's text, which is UTF-8 with plain newlines whatever the terminal is."""
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
 
 
 def print_error(error: MtptuneError) -> None:

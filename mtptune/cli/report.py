@@ -1,6 +1,5 @@
 """mtptune report"""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -41,7 +40,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Show what a run found, and write it as one HTML page with plots."""
-    from mtptune.cli.output import err, out, print_json, print_line
+    from mtptune.cli.output import err, out, print_json, print_line, print_utf8
     from mtptune.core.errors import InputError
     from mtptune.report import data, files, terminal
     from mtptune.report.markdown import render_markdown
@@ -55,10 +54,10 @@ def command(
     if output:
         files.save(runs, output, plot=plot, force=force)
     elif plot:
-        _print_utf8(files.plot_svg(runs, plot))
+        print_utf8(files.plot_svg(runs, plot))
         return
     if markdown:
-        _print_utf8(render_markdown(runs))
+        print_utf8(render_markdown(runs))
     elif not as_json and not plot:
         terminal.print_runs(runs, out)
         out.print()
@@ -87,9 +86,3 @@ def _refresh(runs: list["Run"]) -> Path | None:
         print_line(f"note: {error.cause} Add -o FILE.html to write the page elsewhere.", console=err)
         return None
     return path
-
-
-def _print_utf8(text: str) -> None:
-    """Markdown and SVG are UTF-8 whatever the terminal is."""
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()

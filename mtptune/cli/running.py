@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from mtptune.core.files import home
 from mtptune.core.progress import Progress
 from mtptune.core.units import clock, parse_mib, parse_seconds
 from mtptune.flags.commands.command import Command
+from mtptune.launch.server.serve import handling_signals
 from mtptune.report.widgets import table
 from mtptune.sweep.jobs.dry_run import forecast
 from mtptune.sweep.jobs.job import Job, execute
@@ -94,14 +95,15 @@ def measuring(folder: Path) -> Iterator[Progress]:
 
 def show_run(run: Run, *, quiet: bool) -> None:
     # Late, so that plotting libraries take no memory or time from the measurement.
+    from mtptune.report.files import PAGE
     from mtptune.report.page import write_page
     from mtptune.report.terminal import print_run
 
     if run.result and not quiet:
         print_run(run, out)
         _repeat_answer(run.result.best)
-    write_page([run], run.folder / "report.html")
-    print_line(f"Report: {run.folder / 'report.html'}", console=err)
+    write_page([run], run.folder / PAGE)
+    print_line(f"Report: {run.folder / PAGE}", console=err)
 
 
 def failure_of(run: Run) -> MtptuneError | None:
@@ -120,8 +122,7 @@ def _repeat_answer(best: Entry) -> None:
         print_line(str(Command(best.argv[0], tuple(best.argv[1:]), env=best.env)), style="cyan")
 
 
-@contextmanager
-def signals_interrupt() -> Iterator[None]:
+def signals_interrupt() -> AbstractContextManager[None]:
     """SIGTERM and a closed terminal end a run as Ctrl-C does. Under nohup, a closed terminal does not."""
 
     def interrupt(number: int, frame: Any) -> None:
@@ -130,13 +131,7 @@ def signals_interrupt() -> Iterator[None]:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         raise KeyboardInterrupt
 
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    before = {n: signal.signal(n, interrupt) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    return handling_signals(("SIGTERM", "SIGHUP"), interrupt)
 
 
 def show_plan(job: Job) -> None:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from operator import itemgetter
 from typing import Any
 
 from distributed import Client
@@ -57,15 +56,13 @@ def workers_by_host(client: Client) -> dict[str, list[str]]:
     try:
         addresses = sorted(client.nthreads())
     except (OSError, RuntimeError) as error:
-        raise scheduler_lost() from error
+        raise MtptuneError(
+            "The scheduler has stopped answering.", "Start it again; the same command resumes."
+        ) from error
     hosts: dict[str, list[str]] = {}
     for address in addresses:
         hosts.setdefault(get_address_host(address), []).append(address)
-    return dict(sorted(hosts.items(), key=itemgetter(0)))
-
-
-def scheduler_lost() -> MtptuneError:
-    return MtptuneError("The scheduler has stopped answering.", "Start it again; the same command resumes.")
+    return dict(sorted(hosts.items()))
 
 
 def version_problem(client: Client, address: str) -> InputError | None:

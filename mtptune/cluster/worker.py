@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from mtptune.core.errors import InputError
 from mtptune.core.files import home
-from mtptune.launch.server.server import LOG_PART_BYTES
+from mtptune.launch.server.server import log_ends
 from mtptune.sweep.jobs.host_setup import Site, read_site
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
@@ -85,7 +85,7 @@ def run_trial(order: Order) -> tuple[bytes, Tokenized]:
         try:
             if not line.is_cut:
                 runner.run(order.trial, order.launch, order.waits, line.record)
-                log = _collect(runner.log_path(order.launch))
+                log = log_ends(runner.log_path(order.launch))
         finally:
             lock.release()
     finally:
@@ -130,16 +130,6 @@ def _host_lock() -> FileLock:
     """Two sweeps may share a cluster, but not a moment on one of its hosts."""
     home().mkdir(parents=True, exist_ok=True)
     return FileLock(home() / ".cluster.lock")
-
-
-def _collect(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            start = file.read(LOG_PART_BYTES)
-            file.seek(max(len(start), path.stat().st_size - LOG_PART_BYTES))
-            return start + file.read()
-    except OSError:
-        return b""
 
 
 def _forget_dask_variables() -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def _install_locked(final: Path, recipe: Recipe, progress: Progress) -> Path:
         prefix = work / "prefix"
         recipe(prefix, final).run(work, log_path, progress)
         progress("Checking that llama-server starts", None)
-        server = _checked_server(prefix, log_path)
+        fix = f"Read {log_path}, or register a build of your own with `mtptune engines add NAME PATH`."
+        server = _checked_server(prefix, fix)
         try:
             if final.exists():
                 final.rename(work / "broken")
@@ -64,24 +66,14 @@ def _install_locked(final: Path, recipe: Recipe, progress: Progress) -> Path:
         return final / server.relative_to(prefix)
 
 
-def _find_server(prefix: Path) -> Path | None:
-    return next((prefix / place for place in _SERVER_PLACES if (prefix / place).is_file()), None)
-
-
 def _working_server(prefix: Path) -> Path | None:
-    server = _find_server(prefix)
-    if server is None:
-        return None
-    try:
-        inspect_engine(server)
-    except MtptuneError:
-        return None
-    return server
+    with suppress(MtptuneError):
+        return _checked_server(prefix, fix="")
+    return None
 
 
-def _checked_server(prefix: Path, log_path: Path) -> Path:
-    fix = f"Read {log_path}, or register a build of your own with `mtptune engines add NAME PATH`."
-    server = _find_server(prefix)
+def _checked_server(prefix: Path, fix: str) -> Path:
+    server = next((prefix / place for place in _SERVER_PLACES if (prefix / place).is_file()), None)
     if server is None:
         raise MtptuneError("The install finished without making a llama-server.", fix)
     try:

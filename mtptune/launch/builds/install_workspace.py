@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -31,18 +31,13 @@ def workspace(parent: Path, progress: Progress, *, waiting: str) -> Iterator[Pat
         yield work
 
 
-@contextmanager
-def _locked(path: Path, progress: Progress, waiting: str) -> Iterator[None]:
+def _locked(path: Path, progress: Progress, waiting: str) -> AbstractContextManager[object]:
     lock = FileLock(path)
     try:
-        lock.acquire(timeout=0)
+        return lock.acquire(timeout=0)
     except Timeout:
         progress(waiting, None)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
 def require_space(folder: Path, needed_mib: float, what: str) -> None:

@@ -34,15 +34,11 @@ def environment(own: Mapping[str, str], *, keep_protection: bool = False) -> dic
 
 
 def free_port(host: str = LOOPBACK) -> int:
-    return _bind(host, 0)
+    return claim_port(host, 0)
 
 
-def claim_port(host: str, port: int) -> None:
+def claim_port(host: str, port: int) -> int:
     """Refuse a port that is taken. Some builds would share it, and each would get half the requests."""
-    _bind(host, port)
-
-
-def _bind(host: str, port: int) -> int:
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
             if port and os.name == "posix":

@@ -98,7 +98,7 @@ def serve(
     server = Server(command, caps, home() / "logs" / f"launch-{place}.log", host=host, port=port)
     relay = _Relay()
     try:
-        with _handling_signals(relay), server:
+        with handling_signals(_SIGNALS, relay), server:
             ready = _examine(server, settings)
             relay.server = server
             on_ready(ready)
@@ -170,13 +170,13 @@ class _Relay:
 
 
 @contextmanager
-def _handling_signals(relay: _Relay) -> Iterator[None]:
-    numbers = [getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)]
+def handling_signals(names: Sequence[str], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     if os.name == "posix" and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         numbers.remove(signal.SIGHUP)  # started under nohup
-    before = {number: signal.signal(number, relay) for number in numbers}
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

@@ -99,10 +99,7 @@ class Server:
             self._engine.send_signal(number)
 
     def log_text(self) -> str:
-        start = self._read_log(0)
-        if len(start) == LOG_PART_BYTES:
-            start += self._read_log(max(LOG_PART_BYTES, self._log_size() - LOG_PART_BYTES))
-        return start.decode(errors="replace")
+        return log_ends(self.log_path).decode(errors="replace")
 
     def facts(self) -> dict[str, Any]:
         return read_log(self.log_text())
@@ -123,7 +120,7 @@ class Server:
         deadline = time.monotonic() + (STATISTICS_WAIT_S if self.client.drafted else 0)
         seen = b""
         while True:
-            new = self._read_log(self._statistics_from)
+            new = _log_part(self.log_path, self._statistics_from)
             new = new[: new.rfind(b"\n") + 1]
             stages = stage_totals(new.decode(errors="replace"))
             # Each stage of a chain has its own line, so wait until no more arrive.
@@ -252,19 +249,23 @@ class Server:
             f"See {self.log_path}, and try again with fewer flags.",
         )
 
-    def _log_size(self) -> int:
-        try:
-            return self.log_path.stat().st_size
-        except OSError:
-            return 0
 
-    def _read_log(self, offset: int) -> bytes:
-        try:
-            with self.log_path.open("rb") as file:
-                file.seek(offset)
-                return file.read(max(0, min(LOG_PART_BYTES, self._log_size() - offset)))
-        except OSError:
-            return b""
+def log_ends(path: Path) -> bytes:
+    """The whole of a log, or the start and the end of a long one."""
+    text = _log_part(path, 0)
+    if len(text) == LOG_PART_BYTES:
+        with suppress(OSError):
+            text += _log_part(path, max(LOG_PART_BYTES, path.stat().st_size - LOG_PART_BYTES))
+    return text
+
+
+def _log_part(path: Path, offset: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(max(0, min(LOG_PART_BYTES, path.stat().st_size - offset)))
+    except OSError:
+        return b""
 
 
 _ENDED_EARLY = Failure(
