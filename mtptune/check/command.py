@@ -30,7 +30,7 @@ from mtptune.probe.machine import probe_machine
 from mtptune.probe.profile import Profile
 from mtptune.probe.profile_files import load_profile
 
-_LOGS_KEPT = 20
+_LOGS_KEPT = 20  # a guess
 
 
 @dataclass(frozen=True)

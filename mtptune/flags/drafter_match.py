@@ -9,7 +9,7 @@ from mtptune.model.reader import read_model
 
 # Both engines allow for padding at the end of a vocabulary, and for renamed control tokens at its start.
 _MAX_SIZE_DIFFERENCE = 128
-_FIRST_COMPARED = 5
+_FIRST_COMPARED = 5  # as in their source
 
 
 def read_with_drafter(model: Path, draft: Path | None) -> tuple[ModelInfo, ModelInfo | None]:

@@ -36,7 +36,8 @@ def test_neighbours_share_no_long_passage(workload):
 
 
 def test_another_process_gets_the_same_prompts():
-    script = "from mtptune.sweep.workloads.builtin.prompts import *; print([builtin_prompt(w, 77) for w in WORKLOADS])"
+    script = "from mtptune.sweep.workloads.builtin.prompts import *\n"
+    script += "print([builtin_prompt(w, 77) for w in WORKLOADS])"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert ast.literal_eval(printed.stdout) == [builtin_prompt(workload, 77) for workload in WORKLOADS]
 

@@ -14,7 +14,7 @@ from mtptune.flags.tables.catalogue import canonical, looks_like_flag, meanings
 
 SHELLS = ("posix", "cmd", "powershell")
 
-_MAX_WORDS = 1000
+_MAX_WORDS = 1000  # many times the longest command in any report
 _PROMPTS = {
     "posix": r"(\(\S+\) )?(\[[^\]\n]*\]|[\w.-]+@[\w.-]+[: ][^$#%\n]*|~\S*)?[$%\u276f\u279c] "
     r"|\S+@\S+# |\[\S+@[^\]\n]*\]# |ExecStart=",

@@ -27,7 +27,7 @@ CROSS_SOCKET_SHARE = 0.7  # assumed: reports for two sockets differ by a factor 
 PLAIN_BUILD_SHARE = 0.4  # a build without AVX2, on a CPU that has it
 USUAL_GPU_OVER_RAM = 5.0  # in bandwidth, where either is unknown; a guess for a desktop
 USUAL_THREADS = 8  # where the cores are unknown; a guess
-CORE_GBS = 10.0  # what one core is taken to read, where that was not measured
+CORE_GBS = 10.0  # what one core is taken to read, where that was not measured; a guess
 
 # The cost of one more token in a verification pass, as a share of a plain pass.
 VERIFY_DENSE = 0.10

@@ -14,7 +14,7 @@ Facts = Mapping[str, Any]
 
 # Fewer drafted tokens than this say little about the acceptance rate.
 ENOUGH_DRAFTS = 100
-FAULTY_ACCEPTANCE = 0.05
+FAULTY_ACCEPTANCE = 0.05  # far below any working drafter; a guess
 
 _REPORT = "Try again without the less common flags, then with another build; report it if it persists."
 _REBUILD = "Build the engine on this machine, or run `mtptune engines install portable`."

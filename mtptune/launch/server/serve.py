@@ -25,11 +25,11 @@ from mtptune.launch.logs.failure import ServerError
 from mtptune.launch.server import address
 from mtptune.launch.server.server import Server
 
-DEFAULT_PORT = 8080
+DEFAULT_PORT = 8080  # llama-server's own default
 
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _TRIAL = [{"role": "user", "content": "Count from one to twenty in words."}]
-_TRIAL_TOKENS = 12
+_TRIAL_TOKENS = 12  # enough for one draft; guess
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def serve(
     server = Server(command, caps, home() / "logs" / f"launch-{place}.log", host=host, port=port)
     relay = _Relay()
     try:
-        with _handling_signals(relay), server:
+        with handling_signals(_SIGNALS, relay), server:
             ready = _examine(server, settings)
             relay.server = server
             on_ready(ready)
@@ -170,13 +170,13 @@ class _Relay:
 
 
 @contextmanager
-def _handling_signals(relay: _Relay) -> Iterator[None]:
-    numbers = [getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)]
+def handling_signals(names: Sequence[str], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     if os.name == "posix" and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         numbers.remove(signal.SIGHUP)  # started under nohup
-    before = {number: signal.signal(number, relay) for number in numbers}
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

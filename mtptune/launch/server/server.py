@@ -12,7 +12,7 @@ from mtptune.core.errors import InputError
 from mtptune.core.files import home, write_failure
 from mtptune.core.text import MIB
 from mtptune.flags.capabilities import Capabilities
-from mtptune.flags.commands.argv import without_address
+from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.logs.diagnose import cannot_start, diagnose
@@ -23,9 +23,15 @@ from mtptune.launch.process.child import Child
 from mtptune.launch.server import address
 from mtptune.launch.server.client import Client
 
-PORT_TRIES = 4
-LOG_PART_BYTES = 4 * MIB  # of a longer log, only the start and the end are read
-STATISTICS_WAIT_S = 0.5
+PORT_TRIES = 4  # guess
+LOG_PART_BYTES = 4 * MIB  # of a longer log, only the start and the end are read; guess
+STATISTICS_WAIT_S = 0.5  # for the log to catch up with a reply; guess
+LOG_POLL_S = 0.01  # guess
+LOAD_TIMEOUT_S = 600  # without progress; guess
+CRASH_WAIT_S, ERROR_WAIT_S = 5, 0.05  # for an exit after a lost connection, and after other errors; guesses
+# A load is polled at this share of its age, so that load_s is about that exact; guesses.
+POLL_SHARE, SHORTEST_POLL_S, LONGEST_POLL_S = 0.02, 0.02, 0.5
+QUOTED_CHARS = 200  # of the log's last line; guess
 
 
 class Server:
@@ -49,7 +55,7 @@ class Server:
         caps: Capabilities,
         log_path: Path,
         *,
-        load_timeout_s: float = 600,
+        load_timeout_s: float = LOAD_TIMEOUT_S,
         host: str | None = None,
         port: int | None = None,
     ) -> None:
@@ -93,10 +99,7 @@ class Server:
             self._engine.send_signal(number)
 
     def log_text(self) -> str:
-        start = self._read_log(0)
-        if len(start) == LOG_PART_BYTES:
-            start += self._read_log(max(LOG_PART_BYTES, self._log_size() - LOG_PART_BYTES))
-        return start.decode(errors="replace")
+        return log_ends(self.log_path).decode(errors="replace")
 
     def facts(self) -> dict[str, Any]:
         return read_log(self.log_text())
@@ -117,7 +120,7 @@ class Server:
         deadline = time.monotonic() + (STATISTICS_WAIT_S if self.client.drafted else 0)
         seen = b""
         while True:
-            new = self._read_log(self._statistics_from)
+            new = _log_part(self.log_path, self._statistics_from)
             new = new[: new.rfind(b"\n") + 1]
             stages = stage_totals(new.decode(errors="replace"))
             # Each stage of a chain has its own line, so wait until no more arrive.
@@ -126,7 +129,7 @@ class Server:
             if time.monotonic() > deadline + STATISTICS_WAIT_S:
                 break
             seen = new
-            time.sleep(0.01)
+            time.sleep(LOG_POLL_S)
         self._statistics_from += len(new)
         timed = {name: stage.draft_ms for name, stage in stages.items() if stage.draft_ms is not None}
         spent = sum(total - self._stage_ms.get(name, 0) for name, total in timed.items())
@@ -137,7 +140,7 @@ class Server:
         """A request's error, refined by whether the process died and by what it logged."""
         lost = error.failure.kind == "crash"
         # The connection closes before the process is gone, and an abort first tries for a backtrace.
-        code = self._child.wait(5 if lost else 0.05)
+        code = self._child.wait(CRASH_WAIT_S if lost else ERROR_WAIT_S)
         logged = diagnose(self.log_text(), code)
         if code is not None:
             return logged or replace(error.failure, kind="crash", cause="The server exited during a request.")
@@ -175,9 +178,9 @@ class Server:
         return self
 
     def _placed_command(self) -> Command:
-        command = address.without(self.command, "--host", "--port")
-        if not self._for_use:
-            command = without_address(command)
+        command = self.command if self._for_use else without_address(self.command)
+        flags = Flags(split_flags(command.args, self._caps))
+        flags.drop("--host", "--port")
         ours: tuple[str, ...] = ("--host", self._host, "--port", str(self.port))
         # Builds from before --spec-draft-n-max print the load's facts anyway, and every token at level 4.
         if self._caps.has("-lv") and self._caps.has("--spec-draft-n-max"):
@@ -191,14 +194,14 @@ class Server:
             with suppress(OSError):
                 (home() / "logs").mkdir(parents=True, exist_ok=True)
                 ours = ("--log-file", str(home() / "logs" / "ik-trace"), *ours)
-        return replace(command, args=(*command.args, *ours))
+        return replace(command, args=(*joined(flags.groups), *ours))
 
     def _await_ready(self) -> None:
         started = moved = time.monotonic()
         furthest = 0
         while not (self.client.is_healthy() and self._answer_is_ours()):
             now = time.monotonic()
-            code = self._child.wait(min(0.5, 0.02 + (now - started) / 50))
+            code = self._child.wait(min(LONGEST_POLL_S, SHORTEST_POLL_S + POLL_SHARE * (now - started)))
             if code is not None:
                 raise ServerError(self._failed_load(code))
             if (loaded := self._bytes_loaded()) > furthest + MIB:
@@ -242,7 +245,7 @@ class Server:
         text = self.log_text()
         if (logged := diagnose(text)) and logged.kind in ("out_of_memory", "crash"):
             return logged
-        last = text.strip().rpartition("\n")[2][:200]
+        last = text.strip().rpartition("\n")[2][:QUOTED_CHARS]
         return Failure(
             "load_hang",
             f"The server was not ready, and had read nothing for {self._load_timeout_s:g} s."
@@ -250,19 +253,23 @@ class Server:
             f"See {self.log_path}, and try again with fewer flags.",
         )
 
-    def _log_size(self) -> int:
-        try:
-            return self.log_path.stat().st_size
-        except OSError:
-            return 0
 
-    def _read_log(self, offset: int) -> bytes:
-        try:
-            with self.log_path.open("rb") as file:
-                file.seek(offset)
-                return file.read(max(0, min(LOG_PART_BYTES, self._log_size() - offset)))
-        except OSError:
-            return b""
+def log_ends(path: Path) -> bytes:
+    """The whole of a log, or the start and the end of a long one."""
+    text = _log_part(path, 0)
+    if len(text) == LOG_PART_BYTES:
+        with suppress(OSError):
+            text += _log_part(path, max(LOG_PART_BYTES, path.stat().st_size - LOG_PART_BYTES))
+    return text
+
+
+def _log_part(path: Path, offset: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(max(0, min(LOG_PART_BYTES, path.stat().st_size - offset)))
+    except OSError:
+        return b""
 
 
 _ENDED_EARLY = Failure(

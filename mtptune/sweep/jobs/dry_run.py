@@ -7,9 +7,9 @@ from mtptune.sweep.jobs.job import Job
 
 # Rules of thumb for a CPU. The progress line switches to measured times after the first launch.
 PREFILL_OVER_DECODE = 6
-CHARS_PER_TOKEN = 3.5
-LOAD_BYTES_PER_S = 1e9
-START_S = 2
+CHARS_PER_TOKEN = 3.5  # a guess for English and code
+LOAD_BYTES_PER_S = 1e9  # a guess for an SSD
+START_S = 2  # a guess
 
 
 def forecast(job: Job) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from mtptune.core.yamlfile import YamlFile, read_yaml
 from mtptune.flags.tables.settings import Settings
 
 FORMAT = "mtptune-grid/1"
-MOST_POINTS = 10_000
+MOST_POINTS = 10_000  # far more than a night can launch
 _SHAPE = "Write one setting on each line, such as: threads: [4, 8]"
 
 

@@ -32,7 +32,7 @@ from mtptune.sweep.strategies.bench import Compare
 from mtptune.sweep.workloads.prompt_sets import Workloads
 from mtptune.sweep.workloads.sampling import sampling_value
 
-LABEL_CHARS = 60
+LABEL_CHARS = 60  # what a table cell shows
 
 
 @dataclass(frozen=True)

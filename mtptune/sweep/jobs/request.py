@@ -15,7 +15,7 @@ from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
 from mtptune.sweep.workloads.prompt_file import read_prompts
 from mtptune.sweep.workloads.prompt_sets import BuiltIn, Own, Prompt, Workloads
 
-LONGEST_CHARS_PER_TOKEN = 8
+LONGEST_CHARS_PER_TOKEN = 8  # twice the usual, so that no prompt that fits is refused
 
 
 @dataclass(frozen=True)

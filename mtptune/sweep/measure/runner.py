@@ -20,9 +20,9 @@ from mtptune.sweep.samples.validity import FEWEST_TOKENS, TEXT_KEPT_CHARS, Flaw,
 from mtptune.sweep.workloads.prompt_sets import Prompt, asking
 from mtptune.sweep.workloads.sampling import GREEDY
 
-SEED = 1
+SEED = 1  # any fixed one will do
 SPARE_TOKENS = 80  # room in the context for the longest draft
-SLOWNESS = 8  # a silence is a hang when it lasts this many times what the slowest prefill would need
+SLOWNESS = 8  # a silence is a hang when it lasts this many times what the slowest prefill would need; a guess
 
 WARM_UP = Prompt(
     "warm-up",

@@ -23,10 +23,12 @@ from mtptune.sweep.samples.sample import CONFIRM, CONTEXT, Sample, known
 from mtptune.sweep.samples.validity import diverges_early
 from mtptune.sweep.workloads.prompt_sets import Prompt, Workloads
 
-FIRST_WAIT_S = 600.0  # before anything is known about this model's pace
-UNTRIED_MARGIN = 1.25  # an untried configuration may be slower than those tried
-DIVERGED_SHARE = 0.75  # one early fork can be a near tie between two tokens
-DIVERGED_LEAST = 3
+FIRST_WAIT_S = 600.0  # before anything is known about this model's pace; a guess
+SHORTEST_FLOOR_S, LONGEST_FLOOR_S = 20, 60  # of a wait, otherwise a tenth of the budget; guesses
+LOAD_MARGIN, ANSWER_MARGIN = 5, 2  # times the slowest load so far; guesses
+UNTRIED_MARGIN = 1.25  # an untried configuration may be slower than those tried; a guess
+DIVERGED_SHARE = 0.75  # one early fork can be a near tie between two tokens; a guess
+DIVERGED_LEAST = 3  # one launch's prompts
 
 _STAGE_WORDS = {CONTEXT: "full context", "lengths": "draft lengths"}
 
@@ -228,14 +230,15 @@ class Session:
     def _waits(self) -> Waits:
         if self.limits.timeout_s:
             return Waits(self.limits.timeout_s, self.limits.timeout_s)
-        least_s = min(60, max(20, self.limits.budget_s / 10))
+        least_s = min(LONGEST_FLOOR_S, max(SHORTEST_FLOOR_S, self.limits.budget_s / 10))
         prefill_tps = known((s for s in self.samples if s.status == "ok"), "prefill_tps")
         if not prefill_tps:
             first_s = min(FIRST_WAIT_S, max(least_s, self.left_s / 2))
             return Waits(first_s, first_s)
         slowest_load_s = max(known(self.samples, "load_s"), default=0)
         # The first request may still have to page in what a mapped load left on disk.
-        return Waits(max(least_s, 5 * slowest_load_s), max(least_s, 2 * slowest_load_s), min(prefill_tps))
+        load_s, answer_s = (max(least_s, margin * slowest_load_s) for margin in (LOAD_MARGIN, ANSWER_MARGIN))
+        return Waits(load_s, answer_s, min(prefill_tps))
 
     def _show(self, trial: Trial, launch: int, host: str | None) -> None:
         left_s = min(self.left_s, max(1, self.launches_left) * self.cost_s() / UNTRIED_MARGIN)

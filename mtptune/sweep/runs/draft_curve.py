@@ -13,7 +13,7 @@ from mtptune.flags.tables.settings import SPEC_SETTINGS
 from mtptune.sweep.runs.result import Curve, Point
 from mtptune.sweep.samples.sample import Sample, acceptance, grouped, known
 
-PRIOR_DRAFTS = 5  # how many drafts the overall rate counts for at a position that few drafts reached
+PRIOR_DRAFTS = 5  # how many drafts the overall rate counts for at a position that few drafts reached; a guess
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ Cells = Mapping[tuple[str, str], Sequence[float]]  # logarithms by launch and wo
 
 TAIL = 0.025  # each side of a 95% interval
 CLEAR_OF_ONE = 1.005  # an interval must lie beyond this, so that it does not even round to 1.00
-FEWEST_JITTER_FREEDOM = 2
+FEWEST_JITTER_FREEDOM = 2  # one difference says too little of a spread
 WIDEST_LOG = 200  # beyond this an interval says nothing, and exp() would overflow
 
 

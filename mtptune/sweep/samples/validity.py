@@ -2,12 +2,12 @@
 
 from mtptune.launch.server.completion import Completion
 
-FEWEST_TOKENS = 16
-LOOP_REPEATS = 3
-LOOP_SHARE = 0.4  # of the answer
+FEWEST_TOKENS = 16  # ik's default draft length, so that one whole draft fits
+LOOP_REPEATS = 3  # twice may be a refrain
+LOOP_SHARE = 0.4  # of the answer; a guess
 STUCK_CHARS = 12  # a loop this short is one or two tokens
-EARLY_CHARS = 12
-TEXT_KEPT_CHARS = 80
+EARLY_CHARS = 12  # about three tokens
+TEXT_KEPT_CHARS = 80  # enough to see where two answers part
 
 Flaw = tuple[str, str]  # reason and cause
 

@@ -12,8 +12,8 @@ from mtptune.sweep.samples.stats import level, ratio
 from mtptune.sweep.steps.space import Space, engine_of
 from mtptune.sweep.workloads.prompt_sets import Prompt
 
-ROUNDS = 3
-BUDGET_SHARE = 0.3
+ROUNDS = 3  # a guess
+BUDGET_SHARE = 0.3  # the most that is held back for this; a guess
 
 
 def plan(crowds: Sequence[int]) -> list[Step]:

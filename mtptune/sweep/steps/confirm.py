@@ -20,6 +20,7 @@ FEWEST_ROUNDS = 2  # one round gives no interval
 # With no overall winner, each workload is one more chance of a false claim, so they share this risk.
 WORKLOAD_RISK = 0.01
 
+LOAD_SHARE = 0.4  # of the time of a launch, which fewer prompts do not shorten; a guess
 EVERY_WORKLOAD: tuple[str, ...] = ()
 Rivals = Mapping[Config, Sequence[str]]  # with the workloads that each is to answer
 
@@ -77,7 +78,7 @@ class Confirmation:
 
 def round_cost_s(session: Session, baseline: Config, rivals: Rivals) -> float:
     def share(only: Sequence[str]) -> float:
-        return 0.4 + 0.6 * len(only) / len(session.workloads.names) if only else 1
+        return LOAD_SHARE + (1 - LOAD_SHARE) * len(only) / len(session.workloads.names) if only else 1
 
     return session.cost_s(baseline) + sum(session.cost_s(c) * share(only) for c, only in rivals.items())
 

@@ -12,15 +12,15 @@ from mtptune.sweep.steps import full_context
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, Rivals, confirm, round_cost_s
 from mtptune.sweep.steps.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, expected_noise
 
-FEWEST_ROUNDS = 3
-USUAL_ROUNDS = 4
-MOST_ROUNDS = 8
-CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation
+FEWEST_ROUNDS = 3  # with two, Student's t is 12.7
+USUAL_ROUNDS = 4  # a guess
+MOST_ROUNDS = 8  # a guess
+CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation; a guess
 POWER = 1.28  # standard errors beyond the interval's edge, so that a gain is seen nine times in ten
-SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is
-LIKELY_TAIL = 0.15
-MOST_FINALISTS = 4
-MOST_SPECIALISTS = 2
+SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is; a guess
+LIKELY_TAIL = 0.15  # about one standard error
+MOST_FINALISTS = 4  # each costs a long prompt; a guess
+MOST_SPECIALISTS = 2  # each joins every round of confirmation; a guess
 SPECIALIST_LEAD = 0.25  # on one workload; confirmation could not prove less
 
 STEPS = (

@@ -9,9 +9,10 @@ from mtptune.sweep.samples.sample import CONTEXT, known
 from mtptune.sweep.workloads.builtin.prompts import filler_text
 from mtptune.sweep.workloads.prompt_sets import Prompt, asking
 
-DOUBLING_TOKENS = 6000  # attention grows with the prompt: about here it has doubled the cost of a token
+# Attention grows with the prompt: about here it has doubled the cost of a token; a guess.
+DOUBLING_TOKENS = 6000
 SHORTEST_TOKENS = 768  # more than one default micro-batch
-BUDGET_SHARE = 0.25
+BUDGET_SHARE = 0.25  # the most that is held back for this; a guess
 
 
 def expected_s(session: Session, config: Config, tokens: int) -> float:

@@ -13,13 +13,14 @@ from mtptune.sweep.samples.sample import Sample, grouped, known
 from mtptune.sweep.samples.stats import jitter, level
 from mtptune.sweep.steps.race import NOISY_JITTER
 
-BUSY_CORE_PERCENT = 30  # of one core; every decode step waits for its slowest thread
-BUSY_MACHINE_SHARE = 0.05
-BUSY_SAMPLE_SHARE = 0.15
-DRIFT_RATIO = 1.08
-VOID_SHARE = 0.25
-DEAD_ACCEPTANCE = 0.03
-SLOWER_START = 1.2
+BUSY_CORE_PERCENT = 30  # of one core; every decode step waits for its slowest thread; a guess
+BUSY_MACHINE_SHARE = 0.05  # of all its threads; a guess
+BUSY_SAMPLE_SHARE = 0.15  # of the requests; a guess
+DRIFT_RATIO = 1.08  # twice a quiet machine's noise
+VOID_SHARE = 0.25  # of the answers; a guess
+MANY_DRAFTS = 200  # enough to judge a drafter by; a guess
+DEAD_ACCEPTANCE = 0.03  # far below any working drafter; a guess
+SLOWER_START = 1.2  # a guess at what is felt
 
 _VOID_FIXES = {
     "too_short": "Use prompts that draw longer answers.",
@@ -102,7 +103,7 @@ def _unmet(timed: list[Sample]) -> Iterator[Finding]:
 def _dead(timed: list[Sample]) -> Iterator[Finding]:
     for spec, own in grouped(timed, lambda sample: str(sample.settings.get("spec"))).items():
         drafted, accepted = sum(known(own, "drafted")), sum(known(own, "accepted"))
-        if spec in STEADY_KINDS and drafted > 200 and accepted < DEAD_ACCEPTANCE * drafted:
+        if spec in STEADY_KINDS and drafted > MANY_DRAFTS and accepted < DEAD_ACCEPTANCE * drafted:
             message = (
                 f"With spec={spec}, {accepted:.0f} of {drafted:.0f} drafts were accepted: that is a fault."
             )

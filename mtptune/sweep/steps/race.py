@@ -14,17 +14,17 @@ from mtptune.sweep.samples.stats import Estimate, Measure, jitter, pool, ratio, 
 # The spread of a paired log ratio that is assumed until the race has measured its own. Speculation's
 # is larger because its gain changes from prompt to prompt.
 SETTINGS_NOISE = 0.04
-SPECULATION_NOISE = 0.09
-PRIOR_FREEDOM = 2
-NOISY_JITTER = 2 * SETTINGS_NOISE
+SPECULATION_NOISE = 0.09  # a guess
+PRIOR_FREEDOM = 2  # the assumed spread counts as this many launches; a guess
+NOISY_JITTER = 2 * SETTINGS_NOISE  # a guess
 
-MOST_ROUNDS = 3
-NOISY_ROUNDS = 6
-MOST_SURVIVORS = 6
-DOUBT = 1.4  # standard errors by which a rival may be unlucky and still get another launch
-CERTAINTY = 4.0  # by which a change must lead to need no second launch
-PLAY_OFF_RIVALS = 2
-INDIFFERENCE = 0.015  # a lead this small is not worth a launch to settle
+MOST_ROUNDS = 3  # a guess
+NOISY_ROUNDS = 6  # a guess
+MOST_SURVIVORS = 6  # a guess
+DOUBT = 1.4  # standard errors by which a rival may be unlucky and still get another launch; a guess
+CERTAINTY = 4.0  # by which a change must lead to need no second launch; a guess
+PLAY_OFF_RIVALS = 2  # a guess
+INDIFFERENCE = 0.015  # a lead this small is not worth a launch to settle; a guess
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from mtptune.model.info import ModelInfo
 from mtptune.probe.match import SIMILAR, distance
 from mtptune.probe.profile import Node, Profile, SharedResult
 
-MAX_SEEDS = 3
+MAX_SEEDS = 3  # each costs a launch; a guess
 
 SAME_VRAM_SHARE = 0.98  # drivers report one card's size a little differently
 _THREADS = [name for name, row in TABLE.items() if row.scales_with == "cores"]

@@ -20,12 +20,13 @@ from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, confirm
 from mtptune.sweep.strategies.ablate_parts import Part, goes_with, take_apart, without
 
 STAGE = "ablate"
-USUAL_LAUNCHES = 30
-CONFIRM_ROUNDS = 4
+USUAL_LAUNCHES = 30  # a guess at what users will wait for
+CONFIRM_ROUNDS = 4  # as in a search
 LAST_LAUNCHES = 2 * CONFIRM_ROUNDS + 1  # with the full-context test
-SECOND_TRIES = 7
-MOST_ROUNDS = 4
-WORTH_KEEPING = 1.03  # a flag that seems to give this much stays, even where its interval leaves doubt
+SECOND_TRIES = 7  # a guess
+MOST_ROUNDS = 4  # a guess
+# A flag that seems to give this much stays, even where its interval leaves doubt; a guess.
+WORTH_KEEPING = 1.03
 VERDICTS = {"faster": "helps", "slower": "hurts", "no_difference": "no_difference"}
 
 Group = frozenset[Part]

@@ -12,7 +12,7 @@ from mtptune.sweep.samples.sample import CONFIRM
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, confirm
 
-ROUNDS = 6
+ROUNDS = 6  # a guess
 
 
 @dataclass

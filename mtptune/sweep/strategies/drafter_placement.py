@@ -20,7 +20,7 @@ from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, confirm
 from mtptune.sweep.steps.space import Space
 
 WORKLOADS = ("code", "summary")  # a short prompt and a long one
-ROUNDS = 5
+ROUNDS = 5  # a guess
 PLACES = ("gpu", "cpu", "hybrid")
 
 

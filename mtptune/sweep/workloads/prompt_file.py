@@ -12,7 +12,7 @@ from mtptune.sweep.workloads.prompt_sets import Prompt, asking
 from mtptune.sweep.workloads.sampling import KEYS, sampling_value
 
 DEFAULT_WORKLOAD = "prompts"
-MOST_WORKLOADS = 12  # every launch answers each of them
+MOST_WORKLOADS = 12  # every launch answers each of them; a guess
 
 _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 _SEPARATOR = re.compile(r"^[ \t]*---[ \t]*$", re.MULTILINE)

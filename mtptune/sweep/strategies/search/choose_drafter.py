@@ -12,8 +12,8 @@ STAGE = "lengths"
 # Draft length and threshold. Two lengths give the cost of a pass as a line.
 LADDER = ((2, 0.0), (6, 0.0))
 THRESHOLD = (8, 0.75)  # a rung too, where that takes no launch of its own
-UNCUT_SHARE = 0.8  # of the full length; an answer's last drafts are shorter anyway
-HOPELESS_GAIN = 0.9  # a drafter predicted below this on its best workload is not tried again
+UNCUT_SHARE = 0.8  # of the full length; an answer's last drafts are shorter anyway; a guess
+HOPELESS_GAIN = 0.9  # a drafter predicted below this on its best workload is not tried again; a guess
 
 
 def kinds(space: Space, plain: Config) -> list[str]:

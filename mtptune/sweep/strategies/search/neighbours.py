@@ -14,8 +14,9 @@ from mtptune.sweep.steps.space import Space
 
 Changes = Iterator[dict[str, Any]]
 
-LONGER_DRAFT_SHARE = 0.5  # of drafted tokens; with fewer accepted, drafts are more likely too long
-STARVED_SHARE = 0.8  # of the present bandwidth; threads that the probe saw read less cannot decode faster
+LONGER_DRAFT_SHARE = 0.5  # of drafted tokens; with fewer accepted, drafts are more likely too long; a guess
+# Of the present bandwidth; threads that the probe saw read less cannot decode faster; a guess.
+STARVED_SHARE = 0.8
 SMALLEST_UBATCH, LARGEST_UBATCH = 64, 8192  # the range seen in reports
 LAYER_STEPS = 16  # a step moves this fraction of the layers; a guess
 _TRIED = sorted(

@@ -23,10 +23,10 @@ from mtptune.sweep.strategies.search.neighbours import STEPWISE, lighter, moves
 START = "start"
 SPECULATION = "speculation"
 SETTINGS = "settings"
-MOST_PASSES = 3
-FIRST_WEIGHT = 0.5  # of the launch that singled a change out, which luck is likelier to have helped
-LADDER_SHARE = 0.3  # of the time left for searching
-SPECULATION_SHARE = 0.65
+MOST_PASSES = 3  # a guess
+FIRST_WEIGHT = 0.5  # of the launch that singled a change out, which luck is likelier to have helped; a guess
+LADDER_SHARE = 0.3  # of the time left for searching; a guess
+SPECULATION_SHARE = 0.65  # of the time left for searching; a guess
 CHANGE_VERDICTS = {"faster": "helps", "slower": "hurts"}
 
 

@@ -17,7 +17,7 @@ _FIRST_NAMES = "Amara Ben Carmen Dmitri Elena Farid Grace Hugo Ines Jonas Keiko 
 _LAST_NAMES = (
     "Adler Brown Costa Diaz Evans Fischer Gupta Hansen Ito Jones Khan Lopez Moreau Novak Okafor Park"
 )
-_PEOPLE_PER_REPORT = 5
+_PEOPLE_PER_REPORT = 5  # few enough that names recur
 
 
 @cache
