@@ -44,7 +44,7 @@ def rows(folder):
 
 
 def key_paths(data, path=""):
-    """Such as `best.argv` and `findings[].id`. A `*` stands for keys that are data, not part of the format."""
+    """Such as `best.argv` and `findings[].id`. A `*` stands for keys that are data."""
     if isinstance(data, list):
         return {found for item in data for found in key_paths(item, f"{path}[]")}
     paths = set()
