@@ -47,6 +47,8 @@ def moved(root, this_machine):
     """The folder of a stored run, made resumable here."""
 
     def move(name):
+        if name.startswith("search") and len(this_machine["numa"]) > 1:
+            pytest.skip("with several NUMA nodes a search tries more than the stored one did")
         relocate(root / "runs" / name, root, this_machine)
         return root / "runs" / name
 
