@@ -2,6 +2,7 @@
 
     python3 run.py demo      or any other mtptune command
     python3 run.py test      the test suite; further arguments go to pytest
+    python3 run.py test --quick    those that start no server and need no download
     python3 run.py lint      ruff, mypy and the import rule
 
 The first use makes .venv here and installs what is needed into it.
@@ -17,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
+QUICK = ["-m", "not real and not slow", "-n", "auto", "--maxprocesses", "4"]
 LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
 
 
@@ -46,7 +48,8 @@ def main(args: list[str]) -> int:
     if task == "lint":
         return max(subprocess.call([str(SCRIPTS / tool), *rest], cwd=ROOT) for tool, *rest in LINTERS)
     if task == "test":
-        return subprocess.call([str(SCRIPTS / "pytest"), *args[1:]], cwd=ROOT)
+        words = [word for arg in args[1:] for word in (QUICK if arg == "--quick" else [arg])]
+        return subprocess.call([str(SCRIPTS / "pytest"), *words], cwd=ROOT)
     command = [str(SCRIPTS / "mtptune"), *args]
     if os.name == "posix":
         os.execv(command[0], command)  # so that signals reach mtptune itself

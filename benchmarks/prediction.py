@@ -18,7 +18,7 @@ import yaml
 from platformdirs import user_cache_path
 
 from mtptune.demo.models import SAMPLES, sample_model
-from mtptune.flags.predict.speculation import speedup, token_acceptance
+from mtptune.flags.predict.speculation import break_even_acceptance, speedup
 from mtptune.flags.predict.speed import READ_SHARE_OF_PEAK, VERIFY_DENSE, VERIFY_MOE, cpu_share
 from mtptune.flags.propose.proposal import propose
 from mtptune.flags.setup import Setup
@@ -34,8 +34,14 @@ REPORTS = Path(__file__).parents[2] / "shared" / "field" / "throughput.yaml"
 LAUNCHES, TOKENS = 5, 64
 BUSY_PERCENT = 10
 TOPICS = ("the sea", "a railway", "bread")  # the first warms up
+END_TOKENS = (b"<|im_end|>", b"<|endoftext|>", b"<|end_of_text|>")  # of the sample models
 BITS_PER_WEIGHT = {"F16": 16, "Q8_0": 8.5}
 DRAFTER_SHARE = 0.1  # no report gives its drafter's size; the one with a draft model has 7B for 70B
+
+
+def token_acceptance(accepted_share, draft_len):
+    """The acceptance behind an engine's accepted / drafted figure, for drafts of a fixed length."""
+    return break_even_acceptance(draft_len, accepted_share * draft_len) or 0.0
 
 
 def summarise(errors):
@@ -51,7 +57,7 @@ def launch_tps(proposal, model, caps, folder):
     sampling = {
         "temperature": 0,
         "ignore_eos": True,
-        "logit_bias": [[token, False] for token in model.eog_ids],
+        "logit_bias": [[token, False] for token, text in enumerate(model.tokens) if text in END_TOKENS],
     }
     speeds = []
     with (

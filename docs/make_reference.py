@@ -1,11 +1,11 @@
 """Write reference.md from the command line itself: python docs/make_reference.py"""
 
-from enum import Enum
 from pathlib import Path
 
 from typer.main import get_command
 
 from mtptune.cli import app
+from mtptune.flags.tables.settings import TABLE
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -22,8 +22,7 @@ def shown(command):
 
 
 def row(parameter):
-    choices = "|".join(type(parameter.default)) if isinstance(parameter.default, Enum) else None
-    value = choices or parameter.metavar or parameter.name.upper()
+    value = parameter.metavar or "|".join(getattr(parameter.type, "choices", ())) or parameter.name.upper()
     if parameter.param_type_name == "argument":
         name = value
     else:
@@ -40,6 +39,10 @@ def reference():
         lines += ["", f"## {path}", "", " ".join(command.help.split())]
         if listed := shown(command):
             lines += ["", "| Argument | Meaning |", "| --- | --- |", *map(row, listed)]
+    lines += ["", "## Settings", "", "For `--set` and grids.", "", "| Setting | Meaning |", "| --- | --- |"]
+    lines += [
+        f"| `{name}` | {setting.help[0].upper()}{setting.help[1:]}. |" for name, setting in TABLE.items()
+    ]
     return "\n".join(lines) + "\n"
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mtptune.cli import options
+from mtptune.cli.run_options import Shell
 
 if TYPE_CHECKING:
     from mtptune.check.command import Checkup
@@ -31,12 +32,7 @@ def command(
     file: Annotated[
         Path | None, typer.Option("--file", metavar="FILE", help="Read the command from a file or script.")
     ] = None,
-    shell: Annotated[
-        str | None,
-        typer.Option(
-            "--shell", metavar="posix|cmd|powershell", help="Whose quoting it uses. Guessed by default."
-        ),
-    ] = None,
+    shell: Shell = None,
     engine: options.Engine = None,
     profile: options.Profile = None,
     run: Annotated[

@@ -1,8 +1,5 @@
-"""mtptune engines"""
-
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -15,11 +12,6 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Find, register and install llama-server builds.", rich_markup_mode=None)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="What --engine calls the build.")]
-
-
-class Kind(StrEnum):
-    portable = "portable"
-    native = "native"
 
 
 @app.callback(invoke_without_command=True)
@@ -75,7 +67,7 @@ def add(
 def install(
     context: typer.Context,
     kind: Annotated[
-        Kind,
+        Literal["portable", "native"],
         typer.Argument(
             metavar="portable|native",
             help="portable is a quick download that ignores most of the CPU's instructions; "
@@ -89,7 +81,7 @@ def install(
     from mtptune.launch.builds.install import install_native, install_portable
 
     with progress() as update:
-        engine = install_native(update) if kind is Kind.native else install_portable(update)
+        engine = install_native(update) if kind == "native" else install_portable(update)
     _report(engine, " is installed", as_json or context.obj)
 
 

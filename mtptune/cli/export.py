@@ -1,8 +1,5 @@
-"""mtptune export"""
-
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,18 +10,12 @@ Workload = Annotated[
     str | None,
     typer.Option("--workload", metavar="NAME", help="Take this workload's winner instead of the mix's."),
 ]
-
-
-class Format(StrEnum):
-    sh = "sh"
-    systemd = "systemd"
-    llama_swap = "llama-swap"
-    preset = "preset"
+Format = Literal["sh", "systemd", "llama-swap", "preset"]
 
 
 def command(
     folder: Folder,
-    format_: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.sh,
+    format_: Annotated[Format, typer.Option("--format", help="What to write.")] = "sh",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here instead of to stdout.")
     ] = None,
@@ -55,7 +46,7 @@ def command(
     from mtptune.report.exports.export import export, save
     from mtptune.sweep.runs.folder import load_run
 
-    made = export(read_winner(load_run(folder), workload), format_.value, name=name, host=host, port=port)
+    made = export(read_winner(load_run(folder), workload), format_, name=name, host=host, port=port)
     output = None if output == Path("-") else output
     if output:
         save(made, output, force=force)

@@ -1,5 +1,3 @@
-"""mtptune launch"""
-
 import os
 import sys
 from pathlib import Path
@@ -9,6 +7,7 @@ import typer
 
 from mtptune.cli import options
 from mtptune.cli.export import Workload
+from mtptune.core.units import shown
 
 if TYPE_CHECKING:
     from mtptune.core.findings import Finding
@@ -98,15 +97,7 @@ def _print(ready: "Ready") -> None:
     from mtptune.cli.output import out, print_findings, print_line
     from mtptune.report.widgets import table
 
-    rows = [
-        (
-            effect.setting,
-            ("on" if effect.asked else "off") if isinstance(effect.asked, bool) else str(effect.asked),
-            _VERDICTS[effect.in_effect],
-            effect.evidence,
-        )
-        for effect in ready.effects
-    ]
+    rows = [(e.setting, shown(e.asked), _VERDICTS[e.in_effect], e.evidence) for e in ready.effects]
     if rows:
         out.print("", table(("Setting", "Asked", "In effect", "Evidence"), rows), "", sep="\n")
     print_findings(ready.findings)

@@ -1,5 +1,3 @@
-"""mtptune probe"""
-
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated

@@ -1,5 +1,3 @@
-"""mtptune profiles"""
-
 from typing import Annotated
 
 import typer

@@ -1,5 +1,3 @@
-"""mtptune report"""
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 

@@ -1,8 +1,7 @@
 """The options that sweep, bench and ablate share."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,12 +11,6 @@ BUDGET = "8h"  # one night; guess
 TOKENS = 128  # in each answer; guess
 FEWEST_TOKENS = 8  # guess
 ROUNDS = 6  # launches of each command in bench; guess
-
-
-class ShellName(StrEnum):
-    POSIX = "posix"
-    CMD = "cmd"
-    POWERSHELL = "powershell"
 
 
 Out = Annotated[
@@ -72,7 +65,7 @@ DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show the plan and its expected time, and launch nothing.")
 ]
 Shell = Annotated[
-    ShellName | None,
+    Literal["posix", "cmd", "powershell"] | None,
     typer.Option(
         "--shell", metavar="posix|cmd|powershell", help="How the command is quoted. By default it is guessed."
     ),

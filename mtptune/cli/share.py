@@ -1,5 +1,3 @@
-"""mtptune share"""
-
 from pathlib import Path
 from typing import Annotated
 

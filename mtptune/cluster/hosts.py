@@ -16,7 +16,7 @@ from distributed import Client, Future, Queue
 from mtptune.cluster import worker
 from mtptune.cluster.connection import workers_by_host
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.core.files import write_failure
+from mtptune.core.files import writing
 from mtptune.core.findings import Finding
 from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.measure.config import Trial
@@ -97,11 +97,9 @@ class _RemoteRunner:
                 reports.close()
                 replies.close()
         hosts.tokenized[self.host] |= tokenized
-        try:
+        with writing(hosts.logs):
             hosts.logs.mkdir(exist_ok=True)
             (hosts.logs / log_name(launch)).write_bytes(log)
-        except OSError as error:
-            raise write_failure(hosts.logs, error) from error
 
     def _order(self, trial: Trial, launch: int, waits: Waits) -> worker.Order:
         config, job = trial.config, self.hosts.job

@@ -1,6 +1,8 @@
 """Where the product keeps its state, and writing a file so that a crash cannot leave half of it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -28,6 +30,14 @@ def write_atomic(path: Path, text: str, *, mode: int = 0o666) -> None:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise write_failure(path, error) from error
 
 
 def write_failure(path: Path, error: OSError) -> MtptuneError:

@@ -56,3 +56,12 @@ def size_text(mib: float) -> str:
     if mib >= 1024:
         return f"{mib / 1024:,.1f} GiB"
     return f"{mib:.0f} MiB" if mib >= 10 else f"{mib:.2g} MiB"
+
+
+def shown(value: object) -> str:
+    """A setting's value, as it is typed."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list | tuple):
+        return " ".join(value) or "none"
+    return "default" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.core.files import home, write_failure
+from mtptune.core.files import home, writing
 from mtptune.core.progress import Progress, silent
 from mtptune.launch.builds.install_workspace import require_space, workspace
 from mtptune.model.reader import read_model
@@ -61,13 +61,11 @@ def sample_model(name: str, progress: Progress = silent) -> Path:
     with workspace(path.parent, progress, waiting="Waiting for another download to finish") as work:
         if is_ready(name):
             return path
-        try:
+        with writing(path):
             made = _make(SAMPLES[name], work, progress)
             with made.open("r+b") as file:
                 os.fsync(file.fileno())
             made.replace(path)
-        except OSError as error:
-            raise write_failure(path, error) from error
     return path
 
 

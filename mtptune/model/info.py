@@ -18,17 +18,6 @@ ASSISTANT_ARCHS = frozenset({"gemma4-assistant", "gemma4_mtp"})
 # Tables of which a token reads one row.
 _LOOKUPS = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.")
-_EOG_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-# The engines also end a reply at these, whatever the keys say.
-_EOG_TEXTS = frozenset(
-    text.encode()
-    for text in (
-        "<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|flush|>", "<|calls|>",
-        "<end_of_turn>", "<|endoftext|>", "<|eom_id|>", "<EOT>", "_<EOT>", "<|end_of_text|>",
-        "<end_of_utterance>", "<turn|>", "<|tool_response>", "<eos>", "[EOT]", "[EOS]", "<|eot|>",
-        "<|user|>", "<|observation|>", "[e~[",
-    )
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -161,16 +150,6 @@ class ModelInfo:
         return len(self.tokens) or self.number("vocab_size")
 
     @cached_property
-    def eog_ids(self) -> tuple[int, ...]:
-        """Tokens that end a reply."""
-        named = (self.metadata.get(f"tokenizer.ggml.{key}_token_id") for key in _EOG_KEYS)
-        ids = {value for value in named if isinstance(value, int) and 0 <= value < self.n_vocab}
-        found = {token: index for index, token in enumerate(self.tokens) if token in _EOG_TEXTS}
-        if b"<|return|>" in found and b"<|call|>" in found:
-            found.pop(b"<|end|>", None)  # in the harmony format it only closes a channel
-        return tuple(sorted(ids | set(found.values())))
-
-    @cached_property
     def output_tensor(self) -> Tensor | None:
         """The matrix that gives the logits: the embedding table, where the two are tied."""
         by_name = {tensor.name: tensor for tensor in self.tensors}
@@ -190,12 +169,6 @@ class ModelInfo:
         if tensor.is_lookup and tensor is not self.output_tensor:
             return 0
         return tensor.size_bytes * (self.expert_share if tensor.is_expert else 1)
-
-    @cached_property
-    def bytes_per_token(self) -> int:
-        """Weights read to decode one token. An embedded MTP head is left out."""
-        used = (tensor for tensor in self.tensors if self.is_mtp_drafter or not self.in_mtp_head(tensor))
-        return round(sum(map(self.bytes_read, used)))
 
     @property
     def traits(self) -> list[str]:

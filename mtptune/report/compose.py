@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mtptune.core.units import clock
 from mtptune.report import drafting, outcomes, problems
 from mtptune.report import wording as say
 from mtptune.report.answer import answer
@@ -57,5 +58,5 @@ def _part(view: View, title: str, *, in_full: bool) -> Part:
         sections += [problems.failures(view), problems.notes(view), problems.setup(view)]
     requests = sum(sample.status in ("ok", "void") for sample in view.run.samples)
     effort = [say.count(view.launches, "launch") if view.launches else None, say.count(requests, "request")]
-    subtitle = ", ".join(filter(None, [*effort, say.duration(view.seconds) if view.seconds else None]))
+    subtitle = ", ".join(filter(None, [*effort, clock(view.seconds) if view.seconds else None]))
     return Part(title, subtitle, list(filter(None, sections)))

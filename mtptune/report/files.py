@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mtptune.core.errors import InputError
-from mtptune.core.files import write_atomic, write_failure
+from mtptune.core.files import write_atomic, writing
 from mtptune.report.compose import compose
 from mtptune.report.document import Figure
 from mtptune.report.markdown import render_markdown
@@ -52,15 +52,13 @@ def _plots_on_offer(figures: dict[str, Figure]) -> str:
 
 def _writable(path: Path, *, force: bool) -> Path:
     """Where to write: through a link, and over nothing but an earlier page unless forced."""
-    try:
+    with writing(path):
         if not path.exists():
             return path
         if not path.is_file():
             raise InputError(f"{path} is not an ordinary file.", "Give -o a file name, such as report.html.")
         with path.open("rb") as file:
             start = file.read(512)
-    except OSError as error:
-        raise write_failure(path, error) from error
     if start and _OWN_PAGE not in start and not force:
         raise InputError(f"{path} already exists.", "Add --force to replace it, or choose another name.")
     return path.resolve()

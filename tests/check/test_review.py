@@ -23,11 +23,11 @@ from tests.support.gguf_files import write_model
 CPU, GPU = load_profile("xeon-e5-2680v4"), load_profile("ddr5-6000-24gb-gpu")
 
 
-@pytest.fixture(scope="module")
 def reviewed(command, caps, *, model=None, profile=None, draft=None, **options):
     return review(command, Setup(caps, model, profile, draft), **options)
 
 
+@pytest.fixture(scope="module")
 def moe(tmp_path_factory):
     return read_model(write_model(tmp_path_factory.mktemp("moe") / "moe.gguf", arch="qwen3moe", experts=4))
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtptune.check.readers.shell import SHELLS, guess_shell, parse_command, read_pasted
+from mtptune.check.readers.shell import guess_shell, parse_command, read_pasted
 from mtptune.core.errors import InputError
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.quoting import write_command
@@ -113,7 +113,10 @@ def test_huge_arithmetic_is_unknown():
     }
 
 
-@pytest.mark.parametrize("shell", SHELLS)
+each_shell = pytest.mark.parametrize("shell", ["posix", "cmd", "powershell"])
+
+
+@each_shell
 @given(values=st.lists(st.text(" \t\"'\\$%^`&|;<>()*#~=,{}ab1\u00e9", max_size=8), max_size=4))
 def test_a_written_command_reads_back(shell, values):
     args = tuple(word for value in values for word in ("--alias", value))
@@ -121,7 +124,7 @@ def test_a_written_command_reads_back(shell, values):
     assert read_pasted(write_command(command, shell), shell).command == command
 
 
-@pytest.mark.parametrize("shell", SHELLS)
+@each_shell
 @given(st.text(" \n\"'\\$%^`&|;<>(){}#~=-ma1\u201c\u2019\u00a0", max_size=40))
 def test_any_text_is_read_or_refused(shell, text):
     try:

@@ -37,7 +37,7 @@ def server(name, serve):
 def test_it_answers_sensibly_and_stops(server, ask):
     capital = ask(server, "What is the capital of France? Answer in one sentence.", 60)
     assert "Paris" in capital.text
-    assert capital.stopped == "eos"
+    assert capital.tokens < 40  # it ends by itself
     # Copying from far back fails when the attention weights are laid out wrongly.
     story = "My dog is called Barnaby. " + "We live by the sea and walk on the beach every day. " * 4
     assert "Barnaby" in ask(server, f"{story}What is my dog called?", 24).text

@@ -4,13 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtptune.flags.predict.speculation import (
-    best_draft_len,
-    break_even_acceptance,
-    speedup,
-    token_acceptance,
-    tokens_per_pass,
-)
+from mtptune.flags.predict.speculation import best_draft_len, break_even_acceptance, speedup, tokens_per_pass
 from mtptune.flags.predict.speed import estimate_speed
 from mtptune.flags.tables.settings import Settings
 from mtptune.probe.profile import Profile
@@ -101,8 +95,6 @@ def test_speculation_arithmetic(acceptance, length, cost):
     assert speedup(break_even_acceptance(length, length * cost), length, length * cost) == pytest.approx(1)
     best = best_draft_len(acceptance, cost)
     assert speedup(acceptance, best, best * cost) >= max(1, speedup(acceptance, length, length * cost))
-    counted = (tokens_per_pass(acceptance, length) - 1) / length
-    assert token_acceptance(counted, length) == pytest.approx(acceptance, abs=1e-6)
 
 
 def test_drafts_that_cost_more_than_a_pass_never_pay():
@@ -143,7 +135,9 @@ def test_experts_in_ram_are_the_only_part_read_from_it():
     moe = model(**MOE_30B)
     experts = sum(tensor.size_bytes for tensor in moe.tensors if tensor.is_expert) / 16 / 1e9
     speed = estimate_speed(candidate(moe, Settings(cpu_moe="all"), machine(vram_gib=[8]), IK))
-    assert 1 / speed.ceiling_tps == pytest.approx(experts / 60 + (moe.bytes_per_token / 1e9 - experts) / 900)
+    assert 1 / speed.ceiling_tps == pytest.approx(
+        experts / 60 + (sum(map(moe.bytes_read, moe.tensors)) / 1e9 - experts) / 900
+    )
 
 
 def test_unknown_bandwidth_gives_no_speed():

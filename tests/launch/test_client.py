@@ -57,7 +57,7 @@ def test_a_real_answer_is_counted_and_a_repeat_is_not_cached(real, ask):
     assert tokens[0] != tokens[1]
     assert first.prompt_tokens == second.prompt_tokens == len(tokens)
     assert first.text == second.text != ""
-    assert (first.tokens, first.stopped, first.drafted, first.by_position) == (32, "limit", 0, None)
+    assert (first.tokens, first.drafted, first.by_position) == (32, 0, None)
     assert first.decode_tps == pytest.approx(31_000 / first.decode_ms)
     assert first.prefill_ms <= first.ttft_ms < first.wall_ms
     assert first.timing_plausible or second.timing_plausible
@@ -98,7 +98,7 @@ def test_claimed_times_against_a_request_of_five_seconds(prefill_ms, decode_ms, 
 def test_one_token_has_no_decode_speed():
     last = {"timings": TIMINGS | {"predicted_n": 1, "predicted_ms": 0.001}, "stop_type": "eos"}
     answer = completion_from(last, "", ttft_ms=1, wall_ms=1)
-    assert (answer.decode_tps, answer.stopped) == (None, "eos")
+    assert answer.decode_tps is None
 
 
 JSON = st.recursive(st.none() | st.floats() | st.integers() | st.text(max_size=3), st.lists, max_leaves=3)

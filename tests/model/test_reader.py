@@ -50,7 +50,7 @@ def test_agrees_with_the_gguf_package(mtp_model):
 def test_a_published_model(small_model):
     model = read_model(small_model)
     assert (model.arch, model.quant, model.n_layers, model.n_vocab) == ("llama", "Q8_0", 30, 49152)
-    assert b"<|im_end|>" in [model.tokens[index] for index in model.eog_ids]
+    assert b"<|im_end|>" in model.tokens
 
 
 @pytest.mark.parametrize(
@@ -66,9 +66,10 @@ def test_kinds_of_model(path, shape, traits):
     assert read_model(write_model(path, **shape)).traits == traits
 
 
-def test_bytes_per_token(path):
+def test_a_token_reads_the_active_weights_once(path):
     def per_token(**shape):
-        return read_model(write_model(path, quant="F16", **shape)).bytes_per_token
+        model = read_model(write_model(path, quant="F16", **shape))
+        return sum(model.bytes_read(tensor) for tensor in model.tensors if not model.in_mtp_head(tensor))
 
     attention, ffn, norms, table = 2 * 256 * (256 + 128), 3 * 256 * 512, 5 * 256 * 4, 256 * 320
     dense = 2 * (4 * (attention + ffn) + table) + norms

@@ -14,13 +14,13 @@ from enum import Enum
 from pathlib import Path
 from unittest import mock
 
-from mtptune.launch.diagnose import _WARNINGS
 from typer.main import get_command
 from workshop import RECORDED_IN, SERVERS, furnish, key_paths, rows, words
 
 import mtptune
 from mtptune import api
 from mtptune.cli import app, main
+from mtptune.launch.logs.diagnose import _WARNINGS
 from tests.support.gguf_files import write_model
 
 ROOT = Path(RECORDED_IN)

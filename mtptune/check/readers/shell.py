@@ -12,8 +12,6 @@ from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.wrappers import PINNING, program_name, wrapper_length
 from mtptune.flags.tables.catalogue import canonical, looks_like_flag, meanings
 
-SHELLS = ("posix", "cmd", "powershell")
-
 _MAX_WORDS = 1000  # many times the longest command in any report
 _PROMPTS = {
     "posix": r"(\(\S+\) )?(\[[^\]\n]*\]|[\w.-]+@[\w.-]+[: ][^$#%\n]*|~\S*)?[$%\u276f\u279c] "
@@ -68,8 +66,6 @@ def guess_shell(text: str) -> str:
 
 def read_pasted(text: str, shell: str = "posix", environ: Mapping[str, str] | None = None) -> Pasted:
     """The engine command in `text`, which may be a whole script. `environ` gives variables their values."""
-    if shell not in SHELLS:
-        raise InputError(f"There is no shell '{shell}'.", f"Use one of: {', '.join(SHELLS)}.")
     if "\0" in text:
         raise InputError("The command is not text.", "Give the command as it would be typed.")
     variables = {name if shell == "posix" else name.upper(): value for name, value in (environ or {}).items()}

@@ -11,12 +11,9 @@ from mtptune.flags.tables.catalogue import canonical, plain
 from mtptune.flags.tables.setting import ANY, Way
 from mtptune.flags.tables.settings import TABLE, Settings
 
-# A setting's name, and one way to write it.
-Spelling = tuple[str, Way]
-
 
 @lru_cache(16)
-def spellings_for(caps: Capabilities) -> list[Spelling]:
+def spellings_for(caps: Capabilities) -> list[tuple[str, Way]]:
     return [(name, way) for name, row in TABLE.items() for way in row.ways if _fits(way, caps)]
 
 

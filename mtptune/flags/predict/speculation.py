@@ -35,11 +35,6 @@ def break_even_acceptance(draft_len: int, overhead: float) -> float | None:
     return losing / steps
 
 
-def token_acceptance(accepted_share: float, draft_len: int) -> float:
-    """The acceptance behind an engine's accepted / drafted figure, for drafts of a fixed length."""
-    return break_even_acceptance(draft_len, accepted_share * draft_len) or 0.0
-
-
 @dataclass(frozen=True)
 class Speculation:
     acceptance: float

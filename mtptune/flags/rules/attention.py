@@ -76,9 +76,11 @@ def _cache_types(c: Candidate) -> Iterator[Ruling]:
         yield fails("kv-type-aborts", message, "Use f16, q8_0 or q6_0.", *blames)
 
     drafter = (c.extra.value("-ctkd") or "f16", c.extra.value("-ctvd") or "f16")
-    for k, v in ((run.k_type, run.v_type), drafter):
+    for whose, (k, v) in (("", (run.k_type, run.v_type)), ("d", drafter)):
         if k != v and c.may_use_gpu and run.flash_attn and not (model and model.is_mla):
-            message = f"Not every GPU build has flash attention for {k} keys with {v} values."
+            message = (
+                f"-ctk{whose} {k} with -ctv{whose} {v}: not every GPU build has flash attention for that."
+            )
             yield note("kv-types-differ", message, "Use one type for both.")
 
 

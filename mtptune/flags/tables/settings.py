@@ -1,6 +1,6 @@
 """Engine-neutral settings. Each field is the one row that says all about it; None leaves it to the engine.
 
-Validation, rendering, reading, the rules, the search and the manual all read these rows.
+Validation, rendering, reading, the rules, the search and the reference manual all read these rows.
 """
 
 import shlex

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +11,14 @@ import psutil
 from pydantic import BaseModel
 
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.core.files import home, write_atomic, write_failure
+from mtptune.core.files import home, write_atomic, writing
 from mtptune.core.text import MIB
 from mtptune.launch.logs.diagnose import cannot_start, diagnose
 from mtptune.launch.process.child import Child
 from mtptune.launch.server import address
+from mtptune.probe.programs import output_of
 
 ANSWER_S = 60.0  # a GPU build may take many seconds to start its driver; guess
-LDD_S = 20  # guess
 START_TRIES = 3  # guess
 
 _OWN_LIBRARY = re.compile(r"(lib)?(ggml|llama|mtmd)[\w.-]*\.(so[.\d]*|dylib|dll)")
@@ -119,10 +118,8 @@ def _usage(binary: Path) -> str:
 
 def _ask(binary: Path, *args: str) -> tuple[int | None, str]:
     """In a folder of its own, since some builds leave a log file where they run."""
-    try:
+    with writing(Path("a temporary folder")):
         scratch = tempfile.TemporaryDirectory(prefix="mtptune-", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise write_failure(Path("a temporary folder"), error) from error
     with scratch as folder, tempfile.TemporaryFile(dir=folder) as output:
         with Child([str(binary), *args], address.environment({}), output, cwd=Path(folder)) as child:
             code = child.wait(ANSWER_S)
@@ -134,9 +131,7 @@ def _own_libraries(binary: Path) -> list[Path]:
     """Those that it links to, and the back ends beside it, which it opens at run time."""
     folder = binary.resolve().parent
     found = [*folder.glob("*"), *(folder.parent / "lib").glob("lib*")]
-    with suppress(OSError, subprocess.SubprocessError):
-        linked = subprocess.run(["ldd", binary], capture_output=True, timeout=LDD_S, check=False).stdout
-        found += [Path(os.fsdecode(path)) for path in re.findall(rb"=> (/.*) \(0x", linked)]
+    found += map(Path, re.findall(r"=> (/.*) \(0x", output_of("ldd", str(binary)) or ""))
     return sorted({path.resolve() for path in found if _OWN_LIBRARY.fullmatch(path.name) and path.is_file()})
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from mtptune.core.errors import MtptuneError
-from mtptune.core.files import home, write_failure
+from mtptune.core.files import home, writing
 from mtptune.core.progress import Progress, silent
 from mtptune.launch.builds.engine import Engine, inspect_engine
 from mtptune.launch.builds.install_job import Job
@@ -57,12 +57,10 @@ def _install_locked(final: Path, recipe: Recipe, progress: Progress) -> Path:
         progress("Checking that llama-server starts", None)
         fix = f"Read {log_path}, or register a build of your own with `mtptune engines add NAME PATH`."
         server = _checked_server(prefix, fix)
-        try:
+        with writing(final):
             if final.exists():
                 final.rename(work / "broken")
             prefix.rename(final)
-        except OSError as error:
-            raise write_failure(final, error) from error
         return final / server.relative_to(prefix)
 
 

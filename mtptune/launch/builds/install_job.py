@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mtptune.core.errors import MtptuneError
-from mtptune.core.files import write_failure
+from mtptune.core.files import writing
 from mtptune.core.printable import printable
 from mtptune.core.progress import Progress
 from mtptune.launch.process.child import Child
@@ -43,7 +43,7 @@ class Job:
         """Everything the job starts ends with this call, or with this process if it is killed."""
         progress(self.title, None)
         tail: deque[str] = deque(maxlen=_KEPT_LINES)
-        try:
+        with writing(log_path):
             log_path.parent.mkdir(parents=True, exist_ok=True)
             with (
                 log_path.open("w", encoding="utf-8", buffering=1) as log,
@@ -55,8 +55,6 @@ class Job:
                     if (fraction := fraction_done(line)) is not None:
                         progress(self.title, fraction)
                 code = child.wait()
-        except OSError as error:
-            raise write_failure(log_path, error) from error
         if code != 0:
             cause = failure_line(tail) or f"exit code {code}"
             raise MtptuneError(f"{self.title} failed: {cause}.", f"The full log is {log_path}. {self.fix}")

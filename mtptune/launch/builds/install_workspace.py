@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mtptune.core.errors import MtptuneError
-from mtptune.core.files import write_failure
+from mtptune.core.files import writing
 from mtptune.core.progress import Progress
 
 _PREFIX = ".partial-"
@@ -19,14 +19,12 @@ _PREFIX = ".partial-"
 def workspace(parent: Path, progress: Progress, *, waiting: str) -> Iterator[Path]:
     """Only one process has a workspace in `parent`, so any other found there belongs to a dead one."""
     with ExitStack() as stack:
-        try:
+        with writing(parent):
             parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(_locked(parent / ".lock", progress, waiting))
             for stale in parent.glob(f"{_PREFIX}*"):
                 shutil.rmtree(stale, ignore_errors=True)
             work = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        except OSError as error:
-            raise write_failure(parent, error) from error
         stack.callback(shutil.rmtree, work, ignore_errors=True)
         yield work
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mtptune.core.findings import Finding
+from mtptune.core.units import shown
 from mtptune.flags.tables.settings import TABLE, Settings
 from mtptune.launch.logs.facts import drafts, weights_mib
 
@@ -47,7 +48,7 @@ def effect_findings(effects: Iterable[Effect]) -> list[Finding]:
         Finding(
             f"{effect.setting.replace('_', '-')}-not-in-effect",
             "warning",
-            f"{effect.setting}={_word(effect.asked)} was asked for and is not in effect: {effect.evidence}.",
+            f"{effect.setting}={shown(effect.asked)} was asked for and is not in effect: {effect.evidence}.",
             TABLE[effect.setting].if_unmet,
         )
         for effect in effects
@@ -55,15 +56,11 @@ def effect_findings(effects: Iterable[Effect]) -> list[Finding]:
     ]
 
 
-def _word(value: Any) -> str:
-    return ("on" if value else "off") if isinstance(value, bool) else str(value)
-
-
 def _equals(fact: str) -> Callable[[Any, Facts], Verdict]:
     def check(asked: Any, facts: Facts) -> Verdict:
         found = facts.get(fact)
         seen = bool(found) if isinstance(asked, bool) else found  # a switch may show as a count
-        return _SILENT if found is None else (seen == asked, f"the log shows {fact} = {_word(found)}")
+        return _SILENT if found is None else (seen == asked, f"the log shows {fact} = {shown(found)}")
 
     return check
 

@@ -1,6 +1,6 @@
 """Why a server did not start or did not answer."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from mtptune.core.errors import MtptuneError
@@ -17,9 +17,6 @@ class Failure:
     cause: str
     fix: str
     code: str | None = None  # finer than `kind`, such as cuda_oom_at_load; the log fact `failure`
-
-    def to_json(self) -> dict[str, str | None]:
-        return asdict(self)
 
 
 class ServerError(MtptuneError):

@@ -1,8 +1,6 @@
 """Readers of GPU memory and of energy. Each gives None where the machine will not say."""
 
 import re
-import shutil
-import subprocess
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -12,8 +10,8 @@ from typing import Any
 import pynvml
 
 from mtptune.core.text import MIB
+from mtptune.probe.programs import output_of
 
-_SMI_S = 10  # for nvidia-smi to answer; guess
 _DRM_VRAM = re.compile(r"(?m)^drm-(?:memory|resident)-((?:vram|local)\d*):\s*(\d+) ?(KiB|MiB)?")
 _DRM_CLIENT = re.compile(r"(?m)^drm-(?:pdev|client-id):\s*(\S+)")
 _UNITS = {"": 1, "KiB": 1024, "MiB": MIB}
@@ -104,14 +102,8 @@ def _try(call: Callable[..., Any], *args: Any) -> Any:
 
 def smi_vram_mib(pids: Collection[int]) -> float | None:
     """For when NVML's library cannot be loaded. It starts a program, so it is too dear to poll."""
-    if not (program := shutil.which("nvidia-smi")):
-        return None
-    query = [program, "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    try:
-        table = subprocess.run(query, capture_output=True, timeout=_SMI_S, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
-    sizes = [int(size) for pid, size in re.findall(rb"(?m)^(\d+), *(\d+)", table) if int(pid) in pids]
+    table = output_of("nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
+    sizes = [int(size) for pid, size in re.findall(r"(?m)^(\d+), *(\d+)", table or "") if int(pid) in pids]
     return float(sum(sizes)) if sizes else None
 
 

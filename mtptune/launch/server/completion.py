@@ -26,7 +26,6 @@ class Completion:
     drafted: int
     accepted: int
     by_position: tuple[tuple[int, int], ...] | None  # (drafted, accepted) at each depth of a draft
-    stopped: str  # limit, eos, word, context or unknown
     timing_plausible: bool = True
 
 
@@ -50,7 +49,6 @@ def completion_from(last: Mapping[str, Any], text: str, *, ttft_ms: float, wall_
             drafted=int(timings.get("draft_n", 0)),
             accepted=int(timings.get("draft_n_accepted", 0)),
             by_position=_by_position(timings.get("draft_by_depth") or ()),
-            stopped=_stopped(last),
             timing_plausible=is_plausible(prefill_ms, decode_ms, ttft_ms=ttft_ms, wall_ms=wall_ms),
         )
     except (KeyError, TypeError, ValueError, OverflowError) as error:
@@ -81,12 +79,3 @@ def _rate(tokens: int, ms: float) -> float | None:
 def _by_position(rows: Any) -> tuple[tuple[int, int], ...] | None:
     ordered = sorted(rows, key=lambda row: row["depth"])
     return tuple((int(row["draft_n"]), int(row["draft_n_accepted"])) for row in ordered) or None
-
-
-def _stopped(last: Mapping[str, Any]) -> str:
-    if last.get("truncated"):
-        return "context"
-    for reason in ("eos", "word", "limit"):
-        if last.get("stop_type") == reason or last.get(f"stopped_{reason}"):
-            return reason
-    return "unknown"

@@ -9,7 +9,7 @@ from typing import Any, Self
 import psutil
 
 from mtptune.core.errors import InputError
-from mtptune.core.files import home, write_failure
+from mtptune.core.files import home, writing
 from mtptune.core.text import MIB
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
@@ -157,11 +157,9 @@ class Server:
         self.url = address.url_of(command, env, self._host, self.port)
         # The certificate is for the name that users type, not for the address we reach our own child by.
         self.client = Client(self.url, address.key_of(command, env), verify=False)
-        try:
+        with writing(self.log_path):
             self.log_path.parent.mkdir(parents=True, exist_ok=True)
             log = self.log_path.open("wb")  # not a pipe, which would block the server when we fall behind
-        except OSError as error:
-            raise write_failure(self.log_path, error) from error
         with log:
             try:
                 self._child = Child(command.argv, env, log)

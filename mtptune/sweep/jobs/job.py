@@ -1,10 +1,10 @@
 """One run from start to end: open its folder, let its strategy work, and write what it found."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from mtptune.core.errors import MtptuneError
 from mtptune.core.files import write_atomic
@@ -27,9 +27,7 @@ from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.steps.noise_warnings import doubts, trade_offs
 from mtptune.sweep.workloads.prompt_sets import Workloads
 
-
-class MakeStrategy(Protocol):
-    def __call__(self, profile: Profile, /) -> Strategy: ...
+MakeStrategy = Callable[[Profile], Strategy]
 
 
 @dataclass(frozen=True)

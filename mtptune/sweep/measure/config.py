@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mtptune.check.user_command import Typed
+from mtptune.core.units import shown
 from mtptune.flags.commands.command import Command
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
@@ -61,14 +62,6 @@ class Trial:
     @property
     def key(self) -> str:
         return f"{self.stage}/{self.round}/{self.config.id}"
-
-
-def shown(value: Any) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, list | tuple):
-        return " ".join(value) or "none"
-    return "default" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def differences(settings: Settings, other: Settings) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mtptune.core.errors import InputError
-from mtptune.core.files import write_atomic, write_failure
+from mtptune.core.files import write_atomic, writing
 from mtptune.sweep.runs.folder import HEADER, RESULT, SAMPLES, read_record, read_samples, to_json
 from mtptune.sweep.runs.header import Header
 from mtptune.sweep.samples.sample import Sample
@@ -28,17 +28,14 @@ class Store:
     def append(self, sample: Sample) -> None:
         path = self.folder / SAMPLES
         line = to_json(sample).encode() + b"\n"
-        try:
-            with path.open("a+b") as file:
-                if file.tell():
-                    file.seek(-1, os.SEEK_END)
-                    if file.read(1) != b"\n":
-                        line = b"\n" + line  # a torn line must not swallow this one
-                file.write(line)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise write_failure(path, error) from error
+        with writing(path), path.open("a+b") as file:
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":
+                    line = b"\n" + line  # a torn line must not swallow this one
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """Many samples of one configuration as a few figures."""
 
-from collections.abc import Iterable
 from operator import attrgetter
 from statistics import fmean
 from typing import Any
 
 from mtptune.sweep.runs.result import Entry, gain_fields
 from mtptune.sweep.samples.objective import Metric, Objective
-from mtptune.sweep.samples.sample import BASELINE, Sample, acceptance, grouped, known
+from mtptune.sweep.samples.sample import BASELINE, Sample, acceptance, known
 from mtptune.sweep.samples.stats import Estimate, Measure, level
 
 
@@ -53,9 +52,3 @@ def entry(samples: list[Sample], gain: Estimate | None = None, *, is_baseline: b
         verdict=verdict,
         rounds=len(gain.logs) if gain else len({(sample.trial, sample.host) for sample in timed}),
     )
-
-
-def overview(samples: Iterable[Sample]) -> list[Entry]:
-    """Every configuration over all its launches, fastest first. Its prompts may differ from the others'."""
-    entries = [entry(own) for own in grouped(samples, attrgetter("config")).values()]
-    return sorted(entries, key=lambda one: -(one.decode_tps or 0))

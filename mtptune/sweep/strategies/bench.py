@@ -12,13 +12,11 @@ from mtptune.sweep.samples.sample import CONFIRM
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, confirm
 
-ROUNDS = 6  # a guess
-
 
 @dataclass
 class Compare:
     configs: Sequence[Config]
-    rounds: int = ROUNDS
+    rounds: int
 
     def plan(self) -> list[Step]:
         return [Step(CONFIRM, ", ".join(c.label for c in self.configs), self.rounds * len(self.configs))]

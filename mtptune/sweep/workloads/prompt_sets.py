@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS, builtin_prompt
@@ -24,26 +24,11 @@ def asking(text: str) -> tuple[dict[str, Any], ...]:
     return ({"role": "user", "content": text},)
 
 
-class Workloads(Protocol):
-    @property
-    def names(self) -> tuple[str, ...]: ...
-
-    @property
-    def distinct_sets(self) -> int:
-        """How many consecutive sets share no prompt, and so may go to one process."""
-
-    @property
-    def holds_out(self) -> bool:
-        """Whether the fresh sets are unseen by the search."""
-
-    def prompts(self, index: int, *, fresh: bool) -> list[Prompt]: ...
-
-
 @dataclass(frozen=True)
 class BuiltIn:
     names: tuple[str, ...] = WORKLOADS
-    distinct_sets: int = 100
-    holds_out: bool = True
+    distinct_sets: int = 100  # this many consecutive sets share no prompt, and so may go to one process
+    holds_out: bool = True  # the fresh sets are unseen by the search
 
     def __post_init__(self) -> None:
         for name in self.names:
@@ -78,3 +63,6 @@ class Own:
             count = min(self._count, len(pool))
             chosen += [pool[(index * count + offset) % len(pool)] for offset in range(count)]
         return chosen
+
+
+Workloads = BuiltIn | Own
