@@ -22,7 +22,7 @@ def shown(command):
 
 
 def row(parameter):
-    value = parameter.metavar or "|".join(getattr(parameter.type, "choices", ())) or parameter.name.upper()
+    value = parameter.metavar or parameter.name.upper()
     if parameter.param_type_name == "argument":
         name = value
     else:

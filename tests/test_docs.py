@@ -16,7 +16,7 @@ from mtptune.sweep.jobs.grid_file import read_grid
 from mtptune.sweep.workloads.prompt_file import read_prompts
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MEASURING = ("sweep", "bench", "ablate")
 
 

@@ -15,7 +15,9 @@ Format = Literal["sh", "systemd", "llama-swap", "preset"]
 
 def command(
     folder: Folder,
-    format_: Annotated[Format, typer.Option("--format", help="What to write.")] = "sh",
+    format_: Annotated[
+        Format, typer.Option("--format", metavar="sh|systemd|llama-swap|preset", help="What to write.")
+    ] = "sh",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here instead of to stdout.")
     ] = None,

@@ -42,7 +42,9 @@ Tokens = Annotated[
 Goal = Annotated[
     Objective,
     typer.Option(
-        "--objective", help="Decode speed, prefill speed, whole-request latency or tokens per joule."
+        "--objective",
+        metavar="|".join(Objective),
+        help="Decode speed, prefill speed, whole-request latency or tokens per joule.",
     ),
 ]
 Sampling = Annotated[

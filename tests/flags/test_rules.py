@@ -39,7 +39,7 @@ def test_long_drafts_on_a_moe_are_warned_of():
 
 def test_a_drafter_with_another_vocabulary_is_an_error():
     assert found(draft=model(vocab=9000), spec="draft")["drafter-mismatch"].severity == "error"
-    assert found(draft=model(), spec="draft", batch=4096) == {}
+    assert found(draft=model(), spec="draft", batch=4096, draft_len=2) == {}
 
 
 def test_mtp_with_more_than_one_slot_is_judged_by_dialect():
@@ -48,7 +48,7 @@ def test_mtp_with_more_than_one_slot_is_judged_by_dialect():
     assert "removes MTP" in june["mtp-with-slots"].message
     assert "recurrent state" in found(HYBRID, caps=MAINLINE, spec="mtp", slots=None)["mtp-with-slots"].message
     assert found(None, None, spec="ngram", slots=2)["speculation-with-slots"].severity == "error"
-    assert found(HYBRID, spec="mtp") == {}
+    assert found(HYBRID, spec="mtp", draft_len=2) == {}
 
 
 def test_a_draft_model_that_nothing_uses_is_named():
@@ -66,7 +66,7 @@ def test_a_file_that_misstates_its_mtp_head_is_named():
     assert (
         "does not run" in found(glm, caps=of_dialect("mainline-9222"), spec="mtp")["mtp-unavailable"].message
     )
-    assert found(glm, spec="mtp") == {}
+    assert found(glm, spec="mtp", draft_len=2) == {}
 
 
 def test_interleaved_tensors_on_a_gpu_are_warned_of():

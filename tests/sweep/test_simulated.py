@@ -11,6 +11,10 @@ from mtptune.sweep.strategies.search.strategy import Search
 from tests.support.simulation import SimulatedRunner, World, score, session_for, space_for
 
 SWEEPS = 200
+MOST_FALSE_CLAIMS = 0.05  # what a 95% interval promises
+LEAST_COVERAGE = 0.95 - 3 * (0.95 * 0.05 / SWEEPS) ** 0.5  # less three standard errors of this many sweeps
+NEAR_THE_BEST = 0.95  # a user cannot feel a twentieth
+MOST_LAUNCHES = 32  # a night of eight hours, for a model that takes a quarter of an hour a launch
 DRAFTS_WELL = World(acceptance=(0.9, 0.8, 0.6, 0.7), repack=1.15)
 
 
@@ -21,15 +25,15 @@ def space(tmp_path_factory):
 
 def test_when_nothing_matters_at_most_one_sweep_in_twenty_claims_a_gain(space):
     scores = [score(Search(space), World(), seed) for seed in range(SWEEPS)]
-    assert fmean(one.claimed for one in scores) <= 0.05
-    assert fmean(one.covered for one in scores) >= 0.90
+    assert fmean(one.claimed for one in scores) <= MOST_FALSE_CLAIMS
+    assert fmean(one.covered for one in scores) >= LEAST_COVERAGE
 
 
 def test_intervals_hold_the_truth_and_the_pick_is_near_the_best(space):
     scores = [score(Search(space), World.random(random.Random(seed)), seed) for seed in range(SWEEPS)]
-    assert fmean(one.covered for one in scores) >= 0.90
-    assert fmean(one.share_of_best for one in scores) >= 0.97
-    assert fmean(one.launches for one in scores) <= 25
+    assert fmean(one.covered for one in scores) >= LEAST_COVERAGE
+    assert fmean(one.share_of_best for one in scores) >= NEAR_THE_BEST
+    assert fmean(one.launches for one in scores) <= MOST_LAUNCHES
 
 
 def test_a_noisy_machine_gets_more_launches_and_intervals_that_still_hold(space):

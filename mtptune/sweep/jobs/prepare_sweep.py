@@ -72,10 +72,8 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
 def _space(site: Site, profile: Profile, fixed: Settings) -> Space:
     if not (typed := site.typed):
         return Space(site.model, site.draft, profile, site.engines, fixed)
-    baseline, pinning = (
-        as_typed(typed, BASELINE, "your baseline"),
-        read_settings(typed.command, typed.engine.caps).prefix,
-    )
+    baseline = as_typed(typed, BASELINE, "your baseline")
+    pinning = read_settings(typed.command, typed.engine.caps).prefix
     return Space(site.model, site.draft, profile, site.engines, fixed, baseline, typed.command.env, pinning)
 
 

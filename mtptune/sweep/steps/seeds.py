@@ -61,11 +61,10 @@ def _kinship(result: SharedResult, model: ModelInfo) -> float | None:
 
 def _fitted(result: SharedResult, shared: Profile, here: Profile, model: ModelInfo) -> Settings:
     dropped = set(CHANGES_OUTPUT)
+    ours, theirs = (sum(gpu.vram_mib or 0 for gpu in profile.gpus) for profile in (here, shared))
     if not here.gpus or not shared.gpus:
         dropped |= set(needing("gpu"))
-    elif result.model.fingerprint != model.fingerprint or _vram_mib(here) < SAME_VRAM_SHARE * _vram_mib(
-        shared
-    ):
+    elif result.model.fingerprint != model.fingerprint or ours < SAME_VRAM_SHARE * theirs:
         dropped |= _LAYER_COUNTS  # they say what fitted there; the proposal knows what fits here
     nodes = _usable_nodes(here)
     if len(nodes) < 2:
@@ -77,10 +76,6 @@ def _fitted(result: SharedResult, shared: Profile, here: Profile, model: ModelIn
         our_node = next((node for node in nodes if node.id == values["numa_node"]), nodes[0])
         values["numa_node"] = our_node.id
     return Settings.from_values(values | _threads(values, _room(shared, their_node), _room(here, our_node)))
-
-
-def _vram_mib(profile: Profile) -> int:
-    return sum(gpu.vram_mib or 0 for gpu in profile.gpus)
 
 
 def _usable_nodes(profile: Profile) -> list[Node]:
