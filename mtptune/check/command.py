@@ -51,14 +51,12 @@ class Checkup:
         return write_command(self.review.command, self.shell) if self.review else None
 
     def to_json(self) -> dict[str, Any]:
-        evidence = self.evidence
-        logged_engine = evidence.facts.get("engine") if evidence else None
-        data = (
-            self.review.to_json()
-            if self.review
-            else {"engine": logged_engine, "argv": None, "env": None, "flags": []}
-        )
-        data |= {
+        evidence, review = self.evidence, self.review
+        data = {
+            "engine": review.dialect if review else evidence and evidence.facts.get("engine"),
+            "argv": review and review.command.argv,
+            "env": review and dict(review.command.env),
+            "flags": [f._asdict() | {"words": list(f.words)} for f in review.flags] if review else [],
             "findings": [finding.to_json() for finding in self.findings],
             "command": self.corrected,
             "pasted": self.pasted

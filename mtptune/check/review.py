@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mtptune.check.verdicts import drafting, spelling
 from mtptune.check.verdicts.case import Case, Item, Verdict
@@ -34,15 +34,6 @@ class Review:
     findings: tuple[Finding, ...]
     asked: Command  # translated only: what the user asked for, in words that the build accepts
     settings: Settings  # of `asked`
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "engine": self.dialect,
-            "argv": self.command.argv,
-            "env": dict(self.command.env),
-            "flags": [flag._asdict() | {"words": list(flag.words)} for flag in self.flags],
-            "findings": [finding.to_json() for finding in self.findings],
-        }
 
 
 def review(

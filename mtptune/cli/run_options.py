@@ -1,7 +1,7 @@
 """The options that sweep, bench and ablate share."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -67,7 +67,7 @@ DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show the plan and its expected time, and launch nothing.")
 ]
 Shell = Annotated[
-    Literal["posix", "cmd", "powershell"] | None,
+    str | None,
     typer.Option(
         "--shell", metavar="posix|cmd|powershell", help="How the command is quoted. By default it is guessed."
     ),

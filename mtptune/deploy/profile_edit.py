@@ -16,7 +16,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter
 
 from mtptune.core.errors import InputError
-from mtptune.core.files import home, write_atomic, write_failure
+from mtptune.core.files import home, write_atomic, writing
 from mtptune.core.yamlfile import MAX_BYTES, YamlFile, parse_yaml, read_yaml
 from mtptune.probe.profile import SharedResult
 
@@ -36,12 +36,11 @@ _Representer.add_representer(
 @contextmanager
 def editing() -> Iterator[None]:
     """Two commands that add to one file take turns. The lock is not left beside the user's file."""
-    try:
+    with writing(home()):
         home().mkdir(parents=True, exist_ok=True)
-        with FileLock(home() / ".share.lock"):
-            yield
-    except OSError as error:
-        raise write_failure(Path(error.filename or home()), error) from error
+        lock = FileLock(home() / ".share.lock").acquire()
+    with lock:
+        yield
 
 
 def append_result(path: Path, result: SharedResult) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from mtptune.core.errors import InputError
 from mtptune.flags.tables.catalogue import canonical
 
-_ESCAPES = {"posix": "\\", "cmd": "^", "powershell": "`"}
+ESCAPES = {"posix": "\\", "cmd": "^", "powershell": "`"}
 _DOUBLE, _SINGLE = "\u201c\u201d\u201e\u2033", "\u2018\u2019\u2032"  # a blog's curly quotes
 # People leave these flags' values unquoted although they hold ; | ( and ).
 _PATTERN_FLAGS = ("--override-tensor", "--override-tensor-draft", "--samplers")
@@ -42,7 +42,7 @@ class Lexer:
 
     def __init__(self, text: str, shell: str, variables: dict[str, str]) -> None:
         self.text, self.shell, self.variables = text, shell, variables
-        self.escape = _ESCAPES[shell]
+        self.escape = ESCAPES[shell]
         self.at = 0
         self.arrays: dict[str, list[Word]] = {}
         self.repairs: set[str] = set()

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mtptune.check.readers.lexer import Lexer, Word
-from mtptune.core.errors import InputError
+from mtptune.check.readers.lexer import ESCAPES, Lexer, Word
+from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.wrappers import PINNING, program_name, wrapper_length
@@ -66,6 +66,8 @@ def guess_shell(text: str) -> str:
 
 def read_pasted(text: str, shell: str = "posix", environ: Mapping[str, str] | None = None) -> Pasted:
     """The engine command in `text`, which may be a whole script. `environ` gives variables their values."""
+    if shell not in ESCAPES:
+        raise InputError(f"There is no shell '{shell}'.", suggest(shell, ESCAPES))
     if "\0" in text:
         raise InputError("The command is not text.", "Give the command as it would be typed.")
     variables = {name if shell == "posix" else name.upper(): value for name, value in (environ or {}).items()}

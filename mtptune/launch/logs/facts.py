@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtptune.core.text import MIB
+from mtptune.flags.tables.dialects import OFF, ON
 from mtptune.launch.logs.faults import first_fault
 from mtptune.launch.logs.text import DECIMAL, INTEGER, clean, line_at, number
 
@@ -126,8 +127,7 @@ def _line(text: str, pattern: str) -> str | None:
 
 
 def _switch(word: str | None) -> bool | None:
-    on, off = ("1", "true", "enabled", "on"), ("0", "false", "disabled", "off")
-    return True if word in on else False if word in off else None
+    return True if word in ON else False if word in OFF else None
 
 
 def _total(sizes: Iterable[str]) -> float | None:
