@@ -11,6 +11,8 @@ from tests.support.fake_server import launches, write_fake_server
 from tests.support.gguf_files import write_model
 from tests.support.sweeps import QUICK, is_gone, rows, servers_of, start, wait_for, write_grid
 
+pytestmark = pytest.mark.slow
+
 A, B, C = "127.0.0.2", "127.0.0.3", "127.0.0.4"
 
 

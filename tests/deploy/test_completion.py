@@ -11,6 +11,8 @@ import pytest
 
 from tests.deploy.serving import needs, wait_for
 
+pytestmark = pytest.mark.slow
+
 pty = pytest.importorskip("pty")
 
 TYPED = {

@@ -21,7 +21,7 @@ from mtptune.model.reader import read_model
 from tests.deploy.serving import chat, needs, running, wait_for
 from tests.support.fake_server import launches, write_fake_server
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")]
 
 
 def launching(*args):

@@ -65,7 +65,11 @@ FIXED = {
 }  # fmt: skip
 
 
-@given(st.fixed_dictionaries({}, optional=FIXED), st.sampled_from(list(MACHINES)), st.sampled_from(list(DIALECTS)))
+@given(
+    st.fixed_dictionaries({}, optional=FIXED),
+    st.sampled_from(list(MACHINES)),
+    st.sampled_from(list(DIALECTS)),
+)
 def test_what_the_user_fixes_always_wins(fixed, name, dialect):
     result = proposal(model(arch="qwen35moe", experts=8, mtp=1), MACHINES[name], of_dialect(dialect), **fixed)
     assert fixed.items() <= result.settings.given().items()

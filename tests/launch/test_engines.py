@@ -13,6 +13,8 @@ from mtptune.launch.builds.registry import add_engine, find_capabilities, find_e
 from mtptune.probe.profile_files import load_profile
 from tests.support.fake_server import write_fake_server
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def no_server_on_path(monkeypatch):

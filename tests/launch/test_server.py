@@ -23,6 +23,8 @@ from mtptune.launch.server.client import Client
 from mtptune.launch.server.server import Server
 from tests.support.fake_server import launches
 
+pytestmark = pytest.mark.slow
+
 # Starts a server from a thread that then ends, and waits to be killed.
 OWNER = """
 import sys, threading, time

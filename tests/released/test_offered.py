@@ -5,11 +5,15 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 import mtptune
 from mtptune import api
 from tests.released.releases import each, each_release
 from tests.released.workshop import key_paths, rows
 from tests.support.sweeps import start
+
+pytestmark = pytest.mark.slow
 
 
 @each("command", lambda release: release.offered["commands"])

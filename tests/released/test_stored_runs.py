@@ -15,6 +15,8 @@ from tests.released.releases import each, each_release, lost
 from tests.released.workshop import SERVERS, key_paths, rows
 from tests.support.fake_server import launches
 
+pytestmark = pytest.mark.slow
+
 
 def stored_result(folder):
     return json.loads((folder / "result.json").read_text())

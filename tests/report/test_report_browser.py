@@ -22,7 +22,7 @@ FLAGS = (
     "--disable-component-update --disable-sync --dump-dom"
 )
 
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="Chromium is not on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(BROWSER is None, reason="Chromium is not on PATH")]
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,8 @@ import pytest
 from tests.support.fake_server import launches
 from tests.support.gguf_files import write_model
 
+pytestmark = pytest.mark.slow
+
 SHORT = ("--tokens", 24, "--workload", "code", "--json")
 
 

@@ -12,6 +12,8 @@ from tests.support.fake_server import launches
 from tests.support.gguf_files import write_model
 from tests.support.sweeps import QUICK, is_gone, rows, servers_of, start, wait_for, write_grid
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path):

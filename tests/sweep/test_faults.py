@@ -8,6 +8,8 @@ from tests.support.fake_server import launches
 from tests.support.gguf_files import write_model
 from tests.support.sweeps import QUICK, rows, write_grid
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def sweep(cli, model, tmp_path):

@@ -10,6 +10,8 @@ from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.strategies.search.strategy import Search
 from tests.support.simulation import SimulatedRunner, World, score, session_for, space_for
 
+pytestmark = pytest.mark.slow
+
 SWEEPS = 200
 MOST_FALSE_CLAIMS = 0.05  # what a 95% interval promises
 LEAST_COVERAGE = 0.95 - 3 * (0.95 * 0.05 / SWEEPS) ** 0.5  # less three standard errors of this many sweeps
