@@ -1,6 +1,7 @@
 """Checking a pasted command: its review, and what a launch or a saved log shows of it."""
 
 import os
+import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -99,9 +100,10 @@ def check_command(
     caps, program = _capabilities(build, engine, family)
     findings = [*pasted.findings, *_reading_findings(pasted, caps, guessed=engine is None)]
     model, draft = (_read_file(pasted, flag, caps, findings) for flag in ("-m", "-md"))
+    setup = Setup(caps, model, _machine(profile, pasted), draft)
     result = review(
         pasted.command,
-        Setup(caps, model, _machine(profile, pasted), draft),
+        setup,
         program=program,
         unresolved=pasted.unresolved,
         elsewhere=model is None and profile is None,
@@ -111,7 +113,36 @@ def check_command(
         evidence = _run(result, pasted, build, progress)
     seen = _with_silence_noted(evidence) if evidence else []
     foreseen = [f for f in result.findings if not (run and f.id == "speculation-unmeasured")]
+    if log and evidence and evidence.facts.get("loaded"):
+        foreseen = [_in_doubt(f, caps) if f.id == "flags-rejected" else f for f in foreseen]
+    elif engine is None and not (build and (run or _is_own(build, pasted.command))):
+        certain = _errors_everywhere(pasted, setup, family)
+        foreseen = [
+            _in_doubt(f, caps) if f.severity == "error" and f.id not in certain else f for f in foreseen
+        ]
     return Checkup(merge_findings(seen, findings, foreseen), pasted.command, result, shell, evidence)
+
+
+def _is_own(engine: Engine, command: Command) -> bool:
+    return os.path.realpath(engine.path) == os.path.realpath(shutil.which(command.program) or command.program)
+
+
+def _errors_everywhere(pasted: Pasted, setup: Setup, family: str | None) -> set[str]:
+    """The errors that hold for every build that the command may be meant for."""
+    builds = [of_dialect(name) for name, row in DIALECTS.items() if family in (None, row.family)]
+    reviews = (review(pasted.command, replace(setup, build=b), unresolved=pasted.unresolved) for b in builds)
+    return set.intersection(*({f.id for f in one.findings if f.severity == "error"} for one in reviews))
+
+
+def _in_doubt(error: Finding, caps: Capabilities) -> Finding:
+    fix = "Name your build with --engine to be sure."
+    if error.id != "flags-rejected":
+        return Finding(
+            error.id, "warning", f"On a {caps.dialect} build, not on all: {error.message}", error.fix
+        )
+    names = error.message.partition("because of ")[2].rstrip(".")
+    message = f"Some builds take {names} as written. A {caps.dialect} build needs the corrected command."
+    return Finding("flags-for-another-build", "warning", message, fix)
 
 
 def _choose_engine(spec: str | None, command: Command, family: str | None, *, run: bool) -> Engine | None:
@@ -119,7 +150,7 @@ def _choose_engine(spec: str | None, command: Command, family: str | None, *, ru
     if spec is not None:
         return find_engine(spec) if run or spec not in DIALECTS else None
     engines = list_engines()
-    named = [each for each in engines if os.path.realpath(each.path) == os.path.realpath(command.program)]
+    named = [each for each in engines if _is_own(each, command)]
     best = max(
         named or [each for each in engines if family in (None, each.caps.family)], key=merit, default=None
     )

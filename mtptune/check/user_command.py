@@ -9,17 +9,21 @@ from mtptune.check.readers.shell import guess_shell, parse_command
 from mtptune.check.review import guess_family, review
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.paths import whole_search_path, with_whole_paths
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.wrappers import program_name, split_prefix
 from mtptune.flags.drafter_match import read_with_drafter
+from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import canonical
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, inspect_engine
 from mtptune.launch.builds.registry import find_engine, list_engines
 from mtptune.launch.trust import TYPED
+from mtptune.model.chat_template import can_think
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
 
@@ -37,6 +41,12 @@ class Typed:
     @property
     def temperature(self) -> str | None:
         return Flags(split_flags(self.command.args, self.engine.caps)).value("--temp")
+
+    @property
+    def thinks(self) -> bool:
+        is_off = self.settings.thinking is False or self.settings.jinja is False
+        is_templated = not needs_jinja(Candidate(self.setup(), self.settings))
+        return can_think(self.model.chat_template) and is_templated and not is_off
 
     def setup(self, machine: Profile | None = None) -> Setup:
         return Setup(self.engine.caps, self.model, machine, self.draft, self.command.env)
@@ -75,8 +85,11 @@ def read_typed(
     )
     # Whole paths, so that the result runs from any folder.
     paths = {canonical("-m"): model, canonical("-md"): draft}
-    groups = [(g[0], str(info.path)) if (info := paths.get(canonical(g[0]))) else g for g in flags.groups]
-    env = {n: v for n, v in command.env.items() if TYPED.keeps_variable(n, v)}
+    groups = [
+        (g[0], str(info.path)) if (info := paths.get(canonical(g[0]))) else with_whole_paths(g)
+        for g in flags.groups
+    ]
+    env = {n: whole_search_path(n, v) for n, v in command.env.items() if TYPED.keeps_variable(n, v)}
     command = replace(command, program=str(build.path), args=joined(groups), env=env)
     return _accepted(Typed(build, command, model, draft, ()))
 

@@ -3,17 +3,30 @@
 import io
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
-from mtptune.core.errors import MtptuneError
+from mtptune.core.errors import InputError, MtptuneError
 
 # Each module has a function `command`, or a group of subcommands `app`.
 COMMANDS = (
     "demo", "probe", "engines", "flags", "estimate", "check", "bench",
     "sweep", "ablate", "report", "export", "launch", "share", "profiles",
 )  # fmt: skip
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The parser would keep the last value of a repeated option, and say nothing."""
+        uses = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
+        for option in uses:
+            is_single = isinstance(option, TyperOption) and not (option.multiple or option.is_flag)
+            if is_single and uses.count(option) > 1:
+                raise InputError(f"{max(option.opts, key=len)} is given more than once.", "Keep one of them.")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Find and prove the fastest llama.cpp or ik_llama.cpp settings for your machine, model and prompts.",
@@ -28,7 +41,7 @@ for _name in COMMANDS:
     if hasattr(_module, "app"):
         app.add_typer(_module.app, name=_name)
     else:
-        app.command(_name)(_module.command)
+        app.command(_name, cls=_Command)(_module.command)
 
 
 def _show_version(asked: bool) -> None:

@@ -35,11 +35,11 @@ def sweep_on_cluster(
     from mtptune.cluster.sweeps import execute_sweeps, prepare_sweeps
 
     top = folder or Path() if dry_run else running.require_folder(folder)
-    model, draft = (path and path.absolute() for path in (options.model, options.draft))
+    model, drafts = options.model and options.model.absolute(), [path.absolute() for path in options.drafts]
     request.workloads(split=True)  # a bad prompt file is refused before any worker is asked
     with connect(address) as client:
         print_line("Asking each worker about its machine, builds and models", console=err)
-        sweeps = prepare_sweeps(client, replace(options, model=model, draft=draft), request, top)
+        sweeps = prepare_sweeps(client, replace(options, model=model, drafts=drafts), request, top)
         if dry_run:
             _show_plans(sweeps, as_json=as_json)
             return

@@ -37,16 +37,16 @@ def command(
     """Describe this machine, and what holds it back."""
     from mtptune.cli.output import err, print_json, print_line
     from mtptune.cli.profile_view import print_profile
-    from mtptune.probe.machine import probe_machine, remember
+    from mtptune.probe.machine import probe_machine, remember, with_better_bandwidth
     from mtptune.probe.profile_files import save_profile, with_results_kept
 
     if output:
         _check_output(output, dmidecode, nvidia_smi)
     profile = probe_machine(measure=measure, root=root, dmidecode=dmidecode, nvidia_smi=nvidia_smi)
     if not (root or dmidecode or nvidia_smi):
-        remember(profile)
+        profile = remember(profile)
     if output:
-        profile = with_results_kept(profile, output)
+        profile = with_results_kept(with_better_bandwidth(profile, output), output)
         save_profile(profile, output)
     if as_json:
         print_json(profile.to_json())

@@ -17,6 +17,7 @@ from mtptune.core.files import home
 from mtptune.core.progress import Progress
 from mtptune.core.units import clock, parse_mib, parse_seconds
 from mtptune.flags.commands.command import Command
+from mtptune.flags.output_changes import output_changes
 from mtptune.launch.server.serve import handling_signals
 from mtptune.report.widgets import table
 from mtptune.sweep.jobs.dry_run import forecast
@@ -101,6 +102,7 @@ def show_run(run: Run, *, quiet: bool) -> None:
 
     if run.result and not quiet:
         print_run(run, out)
+    if run.result and not quiet and not failure_of(run):
         _repeat_answer(run.result.best)
     write_page([run], run.folder / PAGE)
     print_line(f"Report: {run.folder / PAGE}", console=err)
@@ -109,7 +111,7 @@ def show_run(run: Run, *, quiet: bool) -> None:
 def failure_of(run: Run) -> MtptuneError | None:
     """A run that ended without timing a single answer has failed."""
     for finding in run.result.findings if run.result else ():
-        if finding.id == "void-samples" and finding.severity == "error":
+        if finding.id in ("nothing-timed", "void-samples") and finding.severity == "error":
             return MtptuneError(finding.message, finding.fix or "The run's logs folder has more.")
     return None
 
@@ -118,7 +120,10 @@ def _repeat_answer(best: Entry) -> None:
     """The report leads with it, but is longer than a screen."""
     if best.argv:
         out.print()
-        print_line("The command to run:", style="bold")
+        changes = " and ".join(output_changes(best.argv))
+        print_line(
+            f"The command to run{changes and f', whose output is changed by {changes}'}:", style="bold"
+        )
         print_line(str(Command(best.argv[0], tuple(best.argv[1:]), env=best.env)), style="cyan")
 
 

@@ -11,7 +11,12 @@ from mtptune.sweep.samples.objective import Objective
 def command(
     model: Annotated[Path | None, typer.Argument(help="A GGUF file. --baseline may name it instead.")] = None,
     out: run.Out = None,
-    draft: options.Draft = None,
+    draft: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--draft", metavar="FILE", help="A draft model or MTP drafter. Repeat it to compare several."
+        ),
+    ] = None,
     engine: Annotated[
         list[str] | None,
         typer.Option(
@@ -85,7 +90,7 @@ def command(
     )
     asked = SweepOptions(
         model=model,
-        draft=draft,
+        drafts=draft or (),
         engines=engine or (),
         fixed=Settings.from_assignments(set_ or ()),
         baseline=baseline,

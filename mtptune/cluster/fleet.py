@@ -21,6 +21,7 @@ from mtptune.sweep.jobs.host_setup import Machine, Site
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.measure.dispatcher import HostLostError
+from mtptune.sweep.measure.identities import Identities
 
 # Without root the DIMMs are unknown, and only bandwidth shows that one machine has half the channels.
 BANDWIDTH_TOLERANCE = 0.3  # guess
@@ -37,6 +38,15 @@ class Group:
         """For each host, its own path for each of the group's."""
         return {
             host: dict(zip(paths_of(self.site), paths_of(own), strict=True))
+            for host, own in self.members.items()
+        }
+
+    def identities(self) -> dict[str, Identities]:
+        return {
+            host: Identities(
+                {str(build.path): build.fingerprint for build in own.builds},
+                {str(model.path): model.fingerprint for model in own.models},
+            )
             for host, own in self.members.items()
         }
 
@@ -92,7 +102,8 @@ def _survey(
 def _other_models(sites: Mapping[str, Site], options: SweepOptions) -> dict[str, MtptuneError]:
     """The files meant are those on this machine, or else those that most workers have."""
     refusals: dict[str, MtptuneError] = {}
-    for index, path in enumerate((options.model, options.draft)):
+    given: Sequence[Path | None] = options.drafts or (None,)  # the baseline may name a drafter
+    for index, path in enumerate((options.model, *given)):
         files = {host: site.models[index] for host, site in sites.items() if site.models[index:]}
         wanted = [name for name, _ in Counter(file.fingerprint for file in files.values()).most_common(1)]
         whose = "that the other workers have"
@@ -130,7 +141,7 @@ def moved(site: Site, builds: Sequence[Engine], model_paths: Sequence[Path]) -> 
     def model(info: ModelInfo) -> ModelInfo:
         return replace(info, path=paths.get(info.fingerprint, info.path))
 
-    draft, typed = site.draft and model(site.draft), site.typed
+    drafts, typed = list(map(model, site.drafts)), site.typed
     if typed:
         typed = replace(
             typed,
@@ -138,7 +149,7 @@ def moved(site: Site, builds: Sequence[Engine], model_paths: Sequence[Path]) -> 
             model=model(typed.model),
             draft=typed.draft and model(typed.draft),
         )
-    other = Site(site.machine, model(site.model), draft, [engines[e.path] for e in site.engines], typed)
+    other = Site(site.machine, model(site.model), drafts, [engines[e.path] for e in site.engines], typed)
     if typed:
         words = dict(zip(paths_of(site), paths_of(other), strict=True))
         other = replace(other, typed=replace(typed, command=typed.command.with_words(words)))

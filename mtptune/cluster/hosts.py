@@ -21,7 +21,8 @@ from mtptune.core.findings import Finding
 from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.measure.config import Trial
 from mtptune.sweep.measure.dispatcher import HostLostError
-from mtptune.sweep.measure.runner import Record, Runner, Waits
+from mtptune.sweep.measure.identities import Identities, ReplacedError
+from mtptune.sweep.measure.runner import Record, Runner, Tokenized, Waits
 from mtptune.sweep.runs.folder import log_name
 from mtptune.sweep.samples.sample import Sample
 
@@ -38,11 +39,12 @@ class StoppedError(Exception):
 class ClusterHosts:
     client: Client
     paths: Mapping[str, Mapping[str, str]]  # by host, its own path for each of the search's
+    identities: Mapping[str, Identities]
     job: Job
     logs: Path
     findings: list[Finding] = field(default_factory=list)
     stopping: threading.Event = field(default_factory=threading.Event)
-    tokenized: dict[str, worker.Tokenized] = field(default_factory=dict)
+    tokenized: dict[str, Tokenized] = field(default_factory=dict)
     _lost: dict[str, str] = field(default_factory=dict)  # the host of each lost worker
 
     def runners(self) -> Mapping[str, Runner]:
@@ -110,7 +112,14 @@ class _RemoteRunner:
         tokenized = {key: tokens for key, tokens in known.items() if key[1] in prompts}
         channel = f"mtptune-{uuid.uuid4().hex}"
         return worker.Order(
-            channel, replace(trial, config=own), launch, waits, job.request.tokens, job.sampling, tokenized
+            channel,
+            replace(trial, config=own),
+            launch,
+            waits,
+            job.request.tokens,
+            job.sampling,
+            tokenized,
+            self.hosts.identities[self.host],
         )
 
     def _listen(self, future: Future[Any], reports: Queue, replies: Queue, record: Record) -> None:
@@ -146,7 +155,7 @@ def outcome(client: Client, future: Future[Any], address: str) -> Any:
             future.exception(timeout=LOOK_S)
     try:
         return future.result(timeout=worker.LEASE_S)
-    except InputError:
+    except (InputError, ReplacedError):
         raise
     except Exception as error:
         raise HostLostError(str(error).rstrip(".") or type(error).__name__) from error

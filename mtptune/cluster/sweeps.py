@@ -57,7 +57,10 @@ def execute_sweeps(
     client: Client, sweeps: Sequence[GroupSweep], progress: Progress
 ) -> list[Run | MtptuneError]:
     """All at once. One kind of machine may fail without ending the others."""
-    every = [ClusterHosts(client, one.group.paths(), one.job, one.folder / "logs") for one in sweeps]
+    every = [
+        ClusterHosts(client, one.group.paths(), one.group.identities(), one.job, one.folder / "logs")
+        for one in sweeps
+    ]
     drawing = threading.Lock()
 
     def show(step: str, fraction: float | None) -> None:

@@ -19,7 +19,8 @@ from mtptune.sweep.jobs.host_setup import Site, read_site
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.measure.config import Trial
-from mtptune.sweep.measure.runner import ServerRunner, Waits
+from mtptune.sweep.measure.identities import Identities
+from mtptune.sweep.measure.runner import ServerRunner, Tokenized, Waits
 from mtptune.sweep.runs.folder import to_json
 from mtptune.sweep.samples.sample import Sample
 
@@ -31,8 +32,6 @@ LEASE_S = 30.0  # either side gives the other up after this much silence; guess
 BEGIN, ALIVE, END = "begin", "alive", "end"
 GO_ON, ENOUGH, STOP = "go on", "enough", "stop"
 
-Tokenized = dict[tuple[str, str], list[int]]
-
 
 @dataclass(frozen=True)
 class Order:
@@ -43,6 +42,7 @@ class Order:
     answer_tokens: int
     sampling: Mapping[str, Any]
     tokenized: Tokenized
+    identities: Identities
 
 
 def queues(channel: str, client: Any = None) -> tuple[Queue, Queue]:
@@ -71,7 +71,12 @@ def run_trial(order: Order) -> tuple[bytes, Tokenized]:
     """The server's log, and the prompts as tokens. Samples have gone ahead, each as it finished."""
     _forget_dask_variables()
     runner = ServerRunner(
-        home() / "logs" / "cluster", order.answer_tokens, order.sampling, None, order.tokenized
+        home() / "logs" / "cluster",
+        order.answer_tokens,
+        order.sampling,
+        None,
+        order.tokenized,
+        order.identities,
     )
     line, log = _Line(*queues(order.channel)), b""
     beats = threading.Thread(target=line.keep_alive, args=(runner,), name="beats", daemon=True)

@@ -36,6 +36,15 @@ def parse_mib(text: str) -> float:
     return float(match[1]) * _MIB[match[2]]
 
 
+def token_count(text: str) -> int | None:
+    """8192, 8,192, 8.192, 8 192 or 8k. As in the names of models, k is 1024."""
+    typed = text.strip().lower()
+    if short := re.fullmatch(rf"{_NUMBER} ?([km])", typed):
+        return round(float(short[1]) * (1024 if short[2] == "k" else 1024**2))
+    is_grouped = re.fullmatch(r"[0-9]{1,12}|[0-9]{1,3}(?:[,._' \xa0\u202f][0-9]{3}){1,3}", typed)
+    return int(re.sub(r"\D", "", typed)) if is_grouped else None
+
+
 def parse_counts(text: str) -> tuple[int, ...]:
     words = text.replace(",", " ").split()
     if not words or not all(re.fullmatch(r"[0-9]{1,3}", w) and 1 <= int(w) <= MOST_AT_ONCE for w in words):

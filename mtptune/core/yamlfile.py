@@ -36,6 +36,23 @@ class YamlFile:
     data: Any
     root: yaml.Node | None
 
+    def as_typed(self, key: str) -> str | None:
+        """The text of a top-level value that is one word, or a list of words in brackets."""
+        node = (
+            next((value for name, value in self.root.value if name.value == key), None) if self.root else None
+        )
+        if isinstance(node, yaml.ScalarNode):
+            return str(node.value)
+        if not (isinstance(node, yaml.SequenceNode) and node.flow_style):
+            return None
+        text, end = "", None
+        for item in node.value:
+            if not isinstance(item, yaml.ScalarNode):
+                return None
+            text += ("" if end is None else "," if item.start_mark.index == end + 1 else ", ") + item.value
+            end = item.end_mark.index
+        return text
+
     def error(self, keys: Sequence[str | int], cause: str, fix: str) -> InputError:
         """An error that points at the line of `keys`, or of the nearest parent that exists."""
         node, line = self.root, 0

@@ -35,4 +35,4 @@ def prepare_demo(engine: str | None, progress: Progress) -> Job:
     if not engine and not list_engines():
         install_portable(progress)
     model, drafter = (sample_model(name, progress) for name in (MODEL, DRAFTER))
-    return prepare_sweep(SweepOptions(model, drafter, [engine] if engine else [], FIXED), REQUEST)
+    return prepare_sweep(SweepOptions(model, [drafter], [engine] if engine else [], FIXED), REQUEST)

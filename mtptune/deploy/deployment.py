@@ -78,7 +78,10 @@ def of_run(folder: Path, *, workload: str | None, engine: str | None, args: Sequ
         )
     changes = [*_build_change(winner, build), *_model_changes(winner, flags), *_hardware_change(winner)]
     return Deployment(
-        command, build.caps, winner.summary, [*winner.findings, *withheld, *env_findings, *changes]
+        command,
+        build.caps,
+        winner.summary,
+        [*winner.lasting, *winner.findings, *withheld, *env_findings, *changes],
     )
 
 

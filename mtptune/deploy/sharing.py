@@ -15,6 +15,7 @@ from mtptune.probe.profile import SharedModel, SharedResult
 from mtptune.probe.profile_files import read_profile, save_profile
 from mtptune.sweep.runs.folder import Run
 from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.output_findings import output_findings
 from mtptune.sweep.runs.result import Result
 
 _SWEEPS = ("search", "grid", "drafter")
@@ -77,7 +78,7 @@ def _entry(run: Run, header: Header, result: Result) -> SharedResult:
     values = {
         "model": {key: model.get(key) for key in SharedModel.model_fields},
         "engine": {"dialect": engine.get("dialect"), "version": engine.get("version")},
-        "settings": Settings.from_values(best.settings).replace(extra=()).given(),
+        "settings": Settings.from_values(best.settings).replace(extra=(), draft_model=None).given(),
         "objective": result.objective.value,
         "baseline_decode_tps": _rounded(result.baseline.decode_tps),
     }
@@ -96,7 +97,7 @@ def _rounded(value: float | None) -> float | None:
 
 
 def _left_out(result: Result, entry: SharedResult) -> list[Finding]:
-    findings = []
+    findings = output_findings(result.best, result.baseline)
     if raw := [*result.best.env, *Settings.from_values(result.best.settings).extra]:
         message = (
             f"A profile holds only named settings, so the entry lacks part of the measured command: "

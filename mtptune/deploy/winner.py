@@ -8,19 +8,24 @@ from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.capabilities import Capabilities, of_dialect
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.paths import names_file
+from mtptune.flags.commands.reading import read_settings
+from mtptune.flags.rules.judge import judge
+from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import canonical
 from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.launch.trust import RUN_FOLDER, check_environment, check_program, split_prefix
 from mtptune.sweep.runs.folder import RESULT, Run
 from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.output_findings import output_findings
 from mtptune.sweep.runs.result import Entry, Result
 from mtptune.sweep.samples.objective import WORDS
 
 MODEL_FLAGS = ("--model", "--model-draft")
-_FILE_FLAGS = (*MODEL_FLAGS, "--mmproj", "--lora", "--control-vector")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Winner:
     header: Header | None
     summary: str  # what was measured, in a sentence
     findings: tuple[Finding, ...]
+    lasting: tuple[Finding, ...] = ()  # of the command itself, so they go wherever it is copied
 
     @property
     def flags(self) -> Flags:
@@ -92,9 +98,15 @@ def read_winner(run: Run, workload: str | None = None, *, program: str | None = 
     command = Command(program or own_program, joined(groups), prefix, env)
     _check_text([*command.argv, *env.values()], run.folder)
     findings = (*_run_findings(run, env), *_command_findings(command, groups))
-    return Winner(
-        without_address(command), caps, entry, run.header, _summary(result, entry, workload), findings
-    )
+    lasting = (*output_findings(entry, result.baseline), *_service_findings(result, entry, command, caps))
+    summary = _summary(result, entry, workload)
+    return Winner(without_address(command), caps, entry, run.header, summary, findings, lasting)
+
+
+def _service_findings(result: Result, entry: Entry, command: Command, caps: Capabilities) -> list[Finding]:
+    seen = [f for f in result.findings if f.id == "chat-refused" and f.message.startswith(f"'{entry.label}'")]
+    candidate = Candidate(Setup(caps), read_settings(command, caps).settings)
+    return seen or [ruling.finding for ruling in judge(candidate) if ruling.finding.id == "jinja-missing"]
 
 
 def _entry_for(result: Result, workload: str | None) -> Entry:
@@ -155,8 +167,7 @@ def _run_findings(run: Run, env: dict[str, str]) -> list[Finding]:
 def _command_findings(command: Command, groups: list[Words]) -> list[Finding]:
     findings = []
     for flag, *values in groups:
-        names_file = canonical(flag) in _FILE_FLAGS or flag.endswith("-file")
-        if names_file and values and not Path(values[0]).is_absolute():
+        if names_file(flag) and values and not Path(values[0]).is_absolute():
             message = f"{flag} {values[0]} is a relative path, so it depends on where the server starts."
             findings.append(Finding("relative-path", "warning", message, "Make it absolute."))
     kept = without_address(command).args
@@ -168,11 +179,13 @@ def _command_findings(command: Command, groups: list[Words]) -> list[Finding]:
 
 def _summary(result: Result, entry: Entry, workload: str | None) -> str:
     where = f" on {workload}" if workload else ""
+    if entry.config == result.baseline.config and (cut := result.cut_short):
+        return f"This is the baseline. {cut}"
     if entry.config == result.baseline.config and not result.comparisons:
         return "This is the baseline; nothing was compared with it on fresh launches."
     if entry.config == result.baseline.config:
         return f"This is the baseline: nothing was shown to beat it{where}."
-    if entry.gain is None or entry.gain_low is None or entry.gain_high is None:
+    if entry.gain is None or entry.gain_low is None or entry.gain_high is None or entry.is_vague:
         return f"Its gain over the baseline{where} was not confirmed."
     interval = f"95% interval {entry.gain_low:.2f} to {entry.gain_high:.2f}"
     if entry.verdict == "no_difference":

@@ -34,6 +34,7 @@ class Effective:
 
 def effective(settings: Settings, extra: Flags, model: ModelInfo | None, dialect: Dialect) -> Effective:
     value = partial(settings.or_default, dialect=dialect)
+    may_compress = model is None or model.arch in dialect.swa_compress_archs
     return Effective(
         ctx=settings.ctx or (model.context_length if model else None),
         slots=value("slots"),
@@ -44,7 +45,9 @@ def effective(settings: Settings, extra: Flags, model: ModelInfo | None, dialect
         v_type=extra.value("-ctv") or value("kv_type"),
         flash_attn=value("flash_attn") and not (model and model.arch in NO_FLASH_ATTN_ARCHS),
         mla=value("mla"),
-        compact_window="--swa-full" not in extra if dialect.compacts_window else "--swa-compress" in extra,
+        compact_window="--swa-full" not in extra
+        if dialect.compacts_window
+        else "--swa-compress" in extra and may_compress,
         mmap=value("mmap") and not (dialect.rewrites_in_place and value("repack")),
         repack=value("repack"),
         draft_len=value("draft_len"),

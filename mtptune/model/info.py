@@ -146,6 +146,10 @@ class ModelInfo:
         return self.number("context_length") or None
 
     @property
+    def chat_template(self) -> str:
+        return str(self.metadata.get("tokenizer.chat_template") or "")
+
+    @property
     def n_vocab(self) -> int:
         return len(self.tokens) or self.number("vocab_size")
 

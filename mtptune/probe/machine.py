@@ -58,21 +58,48 @@ def current_profile() -> Profile:
     """This machine now. Its bandwidth is measured once, and again when the hardware changes."""
     tree = Tree(LIVE_ROOT)
     profile, topology, modules = _survey(tree, None, None, live=True)
-    saved = None
-    with suppress(InputError):  # absent or damaged: measure again
-        saved = read_profile(_saved_path())
-    if saved and saved.memory.read_gbs and _same_hardware(saved, profile):
+    if saved := _measured_before(profile, _saved_path()):
         return _with_findings(_with_bandwidth_of(profile, saved), modules, tree)
     profile = _with_findings(_measured(profile, topology), modules, tree)
     remember(profile)
     return profile
 
 
-def remember(profile: Profile) -> None:
+def remember(profile: Profile) -> Profile:
     """Keep this machine's measured profile for later commands. It is only a cache, so this cannot fail."""
     if profile.source == "measured":
+        profile = with_better_bandwidth(profile, _saved_path())
         with suppress(MtptuneError, OSError):
             save_profile(profile, _saved_path())
+    return profile
+
+
+def with_better_bandwidth(profile: Profile, path: Path) -> Profile:
+    """Other work can only lower the figure, so one taken on a busy machine yields to a higher one in
+    `path`.
+    """
+    is_disturbed = any(finding.id == "bandwidth-disturbed" for finding in profile.findings)
+    saved, now_gbs = _measured_before(profile, path), profile.memory.read_gbs or 0
+    if not (is_disturbed and saved and (saved_gbs := saved.memory.read_gbs or 0) > now_gbs):
+        return profile
+    kept = _with_bandwidth_of(profile, saved)
+    message = (
+        f"The machine was busy and read only {now_gbs:.1f} GB/s, so the saved {saved_gbs:.1f} GB/s is kept."
+    )
+    others = [f for f in profile.findings if not f.id.startswith("bandwidth-")]
+    said = Finding("bandwidth-kept", "note", message, "Probe again when it is idle to replace it.")
+    return kept.model_copy(update={"findings": [said, *kept.findings, *others]})
+
+
+def _measured_before(profile: Profile, path: Path) -> Profile | None:
+    with suppress(InputError):  # absent or damaged
+        if (
+            path.is_file()
+            and (saved := read_profile(path)).memory.read_gbs
+            and _same_hardware(saved, profile)
+        ):
+            return saved
+    return None
 
 
 def _saved_path() -> Path:

@@ -1,6 +1,7 @@
 """The top of a report: what to run, what it gains, and how sure that is."""
 
 from mtptune.core.findings import Finding, gravest_first
+from mtptune.flags.output_changes import output_changes
 from mtptune.report import wording as say
 from mtptune.report.document import (
     Block,
@@ -41,6 +42,8 @@ def findings(view: View) -> list[Finding]:
 def command(caption: str, configuration: Entry) -> CommandLine | None:
     """None for a server that was already running, whose command is not known."""
     line = say.shell_line(configuration.argv, configuration.env)
+    if changes := output_changes(configuration.argv):
+        caption += f", whose output is changed by {' and '.join(changes)}"
     return CommandLine(caption, line) if configuration.argv else None
 
 
@@ -62,21 +65,21 @@ def _won(view: View, result: Result) -> list[Block | None]:
     role = view.role.capitalize()
     losses = [name for name, own in result.by_workload.items() if own.config == view.baseline]
     return [
-        _shortened(view, result) if result.kind == "ablate" else _gained(view, best),
+        _shortened(view, result) if result.kind == "ablate" else _gained(view, best, result.cut_short),
         command("Shortest command", best) if result.kind == "ablate" else _named(role, best),
         Paragraph(f"The baseline is still better for: {say.listed(losses, glue=', ')}.") if losses else None,
         _speeds({role: best, "Baseline": result.baseline}),
-        aside(_proof(best), _context(result, f"The {view.role} command")),
+        aside(_proof(view, best), _context(result, f"The {view.role} command")),
         _named("Baseline", result.baseline),
     ]
 
 
-def _gained(view: View, best: Entry) -> Paragraph:
+def _gained(view: View, best: Entry, cut_short: str | None) -> Paragraph:
     if best.gain is None:
         return Paragraph("This command works, but it could not be compared with the baseline.", "headline")
     figure = say.gain_phrase(best, f"the baseline's {view.goal}")
     if best.verdict == "faster":
-        return Paragraph(f"Confirmed: {figure}.", "success")
+        return Paragraph(f"{cut_short or ''} Confirmed: {figure}.".lstrip(), "success")
     return Paragraph(f"{say.verdict(best.verdict).capitalize()}: {figure}.", "headline")
 
 
@@ -101,6 +104,10 @@ def _kept(view: View, result: Result) -> list[Block | None]:
     specialists = [name for name, own in result.by_workload.items() if own.config != view.baseline]
     if result.baseline.verdict == "failed":
         headline = "Nothing can be recommended: the baseline failed, and nothing was confirmed in its place."
+    elif result.cut_short:
+        headline = f"{result.cut_short} This run does not show that the baseline is the fastest."
+    elif closest and closest.is_vague:
+        headline = "There are too few samples to tell whether anything is faster."
     elif result.kind == "ablate":
         headline = "No shorter command was shown to be as fast: keep this one."
     else:
@@ -113,20 +120,25 @@ def _kept(view: View, result: Result) -> list[Block | None]:
         _challenger(view, closest) if closest else None,
         Paragraph(gaining) if specialists else None,
         _speeds({"Baseline": result.baseline} | ({"Challenger": closest} if closest else {})),
-        aside(_proof(closest) if closest else None, _context(result, "The baseline")),
+        aside(_proof(view, closest) if closest else None, _context(result, "The baseline")),
     ]
 
 
 def _challenger(view: View, closest: Entry) -> Paragraph:
     figure = say.gain_phrase(closest, f"the baseline's {view.goal}")
     doubt = " Among several challengers, a lead that narrow may be chance." * (closest.verdict == "faster")
-    return Paragraph(f"The closest challenger, {name_of(closest)}, had {figure}.{doubt}{_noise(closest)}")
+    return Paragraph(
+        f"The closest challenger, {name_of(closest)}, had "
+        f"{figure}.{doubt}{_noise(closest) * (not closest.is_vague)}"
+    )
 
 
 def _noise(tied: Entry, *, loss: bool = False) -> str:
     room = 1 - (tied.gain_low or 1) if loss else (tied.gain_high or 1) - 1
     if tied.verdict != "no_difference" or room < NOTICEABLE:
         return ""
+    if tied.is_vague or room > 1:
+        return " There are too few samples to tell."
     return f" The timings were too noisy to rule out a {'loss' if loss else 'gain'} of up to {room:.0%}."
 
 
@@ -159,10 +171,12 @@ def _so_far(view: View) -> list[Block | None]:
     ]
 
 
-def _proof(configuration: Entry) -> str | None:
+def _proof(view: View, configuration: Entry) -> str | None:
     if configuration.gain is None or not configuration.rounds:
         return None
-    return f"Measured in {say.count(configuration.rounds, 'round')} of paired launches on fresh prompts."
+    is_reused = any((f.id, f.severity) == ("few-prompts", "warning") for f in findings(view))
+    rounds = say.count(configuration.rounds, "round")
+    return f"Measured in {rounds} of paired launches{'' if is_reused else ' on fresh prompts'}."
 
 
 def _context(result: Result, subject: str) -> str | None:

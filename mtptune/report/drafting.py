@@ -15,7 +15,7 @@ def speculation(view: View) -> Section | None:
     names = figures.drafter_names(shown)
     rows = [
         {
-            Column("Drafter"): names[curve.engine, curve.spec],
+            Column("Drafter"): names[curve.engine, curve.drafter],
             Column("Workload"): curve.workload,
             number("Accepted"): say.percent(curve.acceptance),
             number("Drafting time"): say.percent(curve.drafter_time_share),
@@ -43,7 +43,7 @@ def speculation(view: View) -> Section | None:
         table(rows),
         note,
         figures.draft_lengths(shown),
-        table(_positions(names[curve.engine, curve.spec], curve) for curve in positioned),
+        table(_positions(names[curve.engine, curve.drafter], curve) for curve in positioned),
         aside("The share of drafts still accepted at each position." if positioned else None),
         figures.acceptance(shown),
     )

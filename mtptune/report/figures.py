@@ -17,7 +17,7 @@ _VERDICT_COLOURS: dict[str, Colour] = {"helps": "good", "hurts": "bad"}
 def drafter_names(curves: list[Curve]) -> dict[tuple[str, str], str]:
     """By engine and kind of speculation; the engine is named only where there are several."""
     several = len({curve.engine for curve in curves}) > 1
-    return {(c.engine, c.spec): f"{c.spec} on {c.engine}" if several else c.spec for c in curves}
+    return {(c.engine, c.drafter): f"{c.drafter} on {c.engine}" if several else c.drafter for c in curves}
 
 
 def _colour(view: View, one: Measured) -> Colour:
@@ -102,7 +102,7 @@ def draft_lengths(curves: list[Curve]) -> Figure | None:
             one
             for curve in own[:MOST_SERIES]
             for one in _length_series(
-                curve, names[curve.engine, curve.spec], colours[curve.engine, curve.spec]
+                curve, names[curve.engine, curve.drafter], colours[curve.engine, curve.drafter]
             )
         ]
         if series:
@@ -142,7 +142,7 @@ def acceptance(curves: list[Curve]) -> Figure | None:
                 colours[c.workload],
             )
             for c in curves
-            if (c.engine, c.spec) == key and c.by_position
+            if (c.engine, c.drafter) == key and c.by_position
         ]
         if series:
             title = f"Acceptance by position: {name}"

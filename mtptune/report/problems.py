@@ -11,10 +11,17 @@ from mtptune.report.view import View, name_of
 from mtptune.sweep.runs.folder import log_name
 from mtptune.sweep.samples.sample import Sample, grouped
 
+_PARTS = {"reasoning": "the reasoning", "answer": "the answers"}
+
 
 def failed_groups(view: View) -> list[list[Sample]]:
     """The failed and skipped samples, by configuration and reason; those that were launched come first."""
-    bad = (sample for sample in view.run.samples if sample.status in ("failed", "skipped"))
+    settled = {s.trial for s in view.run.samples if s.status != "void"}
+    bad = (
+        s
+        for s in view.run.samples
+        if s.status in ("failed", "skipped") or (s.is_mishap and s.trial not in settled)
+    )
     groups = grouped(bad, lambda sample: (sample.config, sample.status, sample.reason)).values()
     return sorted(groups, key=lambda own: own[0].status != "failed")
 
@@ -24,7 +31,7 @@ def log_of(sample: Sample) -> str | None:
 
 
 def void_reasons(view: View) -> Counter[str]:
-    return Counter(s.reason or "unknown" for s in view.run.samples if s.status == "void")
+    return Counter(s.reason or "unknown" for s in view.run.samples if s.is_unfit)
 
 
 def failures(view: View) -> Section | None:
@@ -50,7 +57,7 @@ def _explained(own: list[Sample]) -> str:
     crowd = f" with {first.concurrency} requests at once" if first.concurrency > 1 else ""
     reason = f" ({say.verdict(first.reason)})" if first.reason else ""
     cause = say.sentence(f": {first.cause}" if first.cause else "")
-    log = f" See {log_of(first)}." if log_of(first) and first.status == "failed" else ""
+    log = f" See {log_of(first)}." if log_of(first) and first.status != "skipped" else ""
     return f"{what}{repeats}{crowd}{reason}{cause}{log}"
 
 
@@ -74,6 +81,8 @@ def setup(view: View) -> Section | None:
     tokens = view.request.get("tokens")
     length = f", up to {tokens} tokens an answer" if tokens else ""
     items.append(("Workloads", say.listed(view.workloads, glue=", ") + length * bool(view.workloads)))
+    parts = {sample.part for sample in view.run.samples if sample.timed} - {None}
+    items.append(("Timed", " and ".join(_PARTS[part] for part in _PARTS if {part, "both"} & parts)))
     known = [(term, text) for term, text in items if text]
     return section("Setup", Terms(known) if known else None)
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
+from mtptune.flags.output_changes import output_changes
 from mtptune.sweep.runs.draft_curve import curves
 from mtptune.sweep.runs.folder import RESULT, SAMPLES, Run
 from mtptune.sweep.runs.result import Curve, Entry
@@ -157,6 +158,7 @@ class View:
         marks = {
             self.role: one.entry.config == self.winner,
             "baseline": one.entry.config == self.baseline,
+            "changes output": bool(output_changes(one.entry.argv)),
             "failed": one.entry.verdict == "failed",
             f"{len(one.workloads)} of {len(self.workloads)} workloads": len(one.workloads)
             < len(self.workloads),

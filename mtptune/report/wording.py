@@ -12,6 +12,7 @@ LONGEST_CELL = 160  # characters; guess
 LONGEST_TEXT = 1500  # characters; guess
 VERY_WIDE = 10  # the ratio of an interval's ends beyond which they are not shown; guess
 
+TOO_FEW = "too few samples to tell"
 _BREAKS = re.compile("[\n\t\u2028\u2029\ufffe\uffff]")
 _VERDICTS = {"no_difference": "no measurable difference", "unmeasured": "not measured"}
 
@@ -66,7 +67,7 @@ def span(low: float | None, high: float | None) -> str | None:
     if low is None or high is None:
         return None
     # Two launches can give "7 to 250,000", which reads like a fault.
-    return "very wide" if high > VERY_WIDE * low else f"{amount(low)} to {amount(high)}"
+    return TOO_FEW if high > VERY_WIDE * low else f"{amount(low)} to {amount(high)}"
 
 
 def times(ratio: float | None) -> str | None:
@@ -76,13 +77,19 @@ def times(ratio: float | None) -> str | None:
 def gain_span(gain: Gain) -> str | None:
     if gain.gain_low is None or gain.gain_high is None:
         return None
+    if gain.is_vague:
+        return TOO_FEW
     bounds = (gain.gain_low, gain.gain_high)
     # Which side of 1 a bound lies on is the verdict, so rounding must not hide it.
     digits = 3 if any(round(bound, 2) == 1 for bound in bounds) else 2
+    if gain.gain_high > VERY_WIDE * gain.gain_low:
+        return f"above {bounds[0]:.{digits}f}" if bounds[0] > 1 else f"below {bounds[1]:.{digits}f}"
     return " to ".join(f"{bound:.{digits}f}" if bound < 1000 else f"{bound:.2g}" for bound in bounds)
 
 
 def certainty(interval: str | None) -> str:
+    if interval == TOO_FEW:
+        return interval
     return f"95% interval {interval}" if interval else "too few launches for an interval"
 
 

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.conftest import SHARED
+from tests.support.gguf_files import write_model
 
 POSTED = SHARED / "field" / "commands.yaml"
 CASES = {case["name"]: case for case in yaml.safe_load(POSTED.read_text("utf-8"))} if POSTED.exists() else {}
@@ -238,3 +239,41 @@ def test_secrets_and_control_characters_are_not_printed(cli, monkeypatch):
 def test_bad_input_gets_one_message(cli, args):
     outcome = cli("check", *args)
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "code"),
+    [
+        ("llama-server -m m.gguf --no-mmap --mlock", (), 0),  # older builds take them
+        ("llama-server -m m.gguf -rtr --draft-max 4 -md d.gguf", (), 0),
+        ("llama.exe serve -m m.gguf", (), 0),
+        ("llama-server -m m.gguf --no-mmap", ("--engine", "mainline"), 1),
+        ("llama-server -m m.gguf -t many", (), 1),  # no build takes that
+    ],
+)
+def test_a_command_is_said_not_to_start_only_when_that_is_certain(cli, text, options, code):
+    outcome = cli("check", text, *options, "--profile", "epyc-7543", "--json")
+    assert (outcome.code, "does not start" in str(outcome.json["findings"])) == (code, bool(code))
+
+
+def test_a_log_that_shows_a_start_outweighs_the_dialect(cli, tmp_path):
+    (tmp_path / "log").write_text("llama_context: n_ctx = 4096\nmain: model loaded\n")
+    outcome = cli(
+        "check", "llama-server -m m.gguf --no-mmap", "--engine", "mainline", "--log", tmp_path / "log"
+    )
+    assert outcome.code == 0
+
+
+def test_swa_compress_is_inert_on_gemma_4_and_the_whole_cache_is_counted(cli, tmp_path):
+    keys = {"attention.sliding_window": 512, "attention.sliding_window_pattern": [True, True, True, False]}
+    path, options = write_model(tmp_path / "m.gguf", arch="gemma4", keys=keys), ("--engine", "ik", "--json")
+    for name in (path, "gemma-4-26B-A4B-it-Q8_0.gguf"):
+        assert (
+            cli("check", f"llama-server -m {name} --swa-compress", *options).json["flags"][1]["verdict"]
+            == "inert"
+        )
+    sizes = [
+        cli("flags", path, *options, "--profile", "epyc-7543", *extra).json["memory"]["kv_mib"]
+        for extra in ((), ("--set", "extra=--swa-compress"))
+    ]
+    assert sizes == [16, 16]

@@ -10,6 +10,7 @@ from mtptune.core.text import MIB
 from mtptune.probe import bandwidth, machine
 from mtptune.probe.bandwidth import Bandwidth, buffer_bytes, spread_cpus, thread_counts
 from mtptune.probe.kernels import FILL, kernels
+from mtptune.probe.machine import current_profile
 from mtptune.probe.profile import Cpu, Memory, Node, Profile
 from mtptune.probe.profile_files import read_profile, save_profile
 from mtptune.probe.topology import Topology
@@ -128,3 +129,15 @@ def test_findings_about_the_measurement(monkeypatch, tmp_path, result, expected)
     assert {
         finding.id for finding in machine.probe_machine(dmidecode=tmp_path / "dimms").findings
     } == expected
+
+
+@pytest.mark.parametrize(("cpu_share", "kept_gbs"), [(0.5, 50), (1, 20)])
+def test_a_probe_of_a_busy_machine_does_not_replace_a_better_one(
+    cli, monkeypatch, tmp_path, cpu_share, kept_gbs
+):
+    results = iter([Bandwidth("sum", {1: 50}), Bandwidth("sum", {1: 20}, cpu_share=cpu_share)])
+    monkeypatch.setattr("mtptune.probe.bandwidth.measure_bandwidth", lambda *_: next(results))
+    cli("probe", "-o", tmp_path / "m.yaml")
+    said = cli("probe", "-o", tmp_path / "m.yaml").out
+    assert current_profile().memory.read_gbs == read_profile(tmp_path / "m.yaml").memory.read_gbs == kept_gbs
+    assert ("was busy" in said) == (cpu_share < 1)

@@ -12,6 +12,7 @@ from mtptune.report.terminal import print_runs
 from mtptune.sweep.runs.folder import load_run
 from mtptune.sweep.samples.sample import BASELINE, CONFIRM
 from tests.support import runs
+from tests.support.runs import edit_json, tied_run
 
 
 def printed(*folders, width=200):
@@ -227,3 +228,13 @@ def test_runs_of_different_things_are_not_ranked(tmp_path, search, other, what):
     text = said(search, runs.search_run(tmp_path / "other", **other))
     assert f"not comparable: they differ in their {what}." in text
     assert "decodes faster" not in text
+
+
+def test_an_interval_that_says_nothing_is_not_given_as_a_figure(cli, tmp_path):
+    folder = tied_run(tmp_path)
+    edit_json(
+        folder / "result.json", lambda data: data["comparisons"][0].update(gain_low=0.002, gain_high=503.5)
+    )
+    text = " ".join(cli("report", folder).out.split())
+    assert "too few samples to tell" in text
+    assert not re.search(r"503|50250|keep the baseline", text)

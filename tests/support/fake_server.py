@@ -2,6 +2,7 @@
 
 `write_fake_server` copies this file, which needs only the standard library, into an executable. A rule
 applies when its `when` words appear consecutively in the arguments; an empty list always applies.
+A rule with `launches` applies only to those starts, counted from 1.
 """
 
 import json
@@ -21,6 +22,7 @@ LONG_PROMPT = 1000  # tokens; oom_on_long_prompt also takes half the context as 
 ACTIONS = {
     "oom_at_load", "hang_at_load", "hang_in_request", "crash_in_request", "oom_on_long_prompt", "garbage",
     "different_text", "no_drafts", "false_timing", "slow_load", "ignore_sigterm", "killed_at_load",
+    "refuse_tools", "refuse_chat_stream", "thinks", "no_template",
 }  # fmt: skip
 
 WORDS = """the a of and to in that it with for on as by from this which when each every some value index
@@ -35,12 +37,13 @@ BOTH = """-h,--help --version -m,--model=FNAME -t,--threads=N -tb,--threads-batc
 -ctkd,--cache-type-k-draft=TYPE -ctvd,--cache-type-v-draft=TYPE -md,--model-draft=FNAME
 -ngld,--gpu-layers-draft=N -devd,--device-draft=LIST -td,--threads-draft=N -tbd,--threads-batch-draft=N
 -cram,--cache-ram=N --ctx-checkpoints=N --jinja --temp=N --top-k=N --top-p=N -s,--seed=SEED -a,--alias=NAME
+-rea,--reasoning=MODE --mmproj=FILE --chat-template=NAME --chat-template-file=FILE
 --no-context-shift --no-warmup --metrics --host=HOST --port=PORT --api-key=KEY --api-key-file=FNAME
 --ssl-key-file=FNAME --ssl-cert-file=FNAME"""
 OWN = {
     "ik": """-rtr,--run-time-repack -muge,--merge-up-gate-experts -mla,--mla-use=N -no-fa,--no-flash-attn
     -no-fmoe,--no-fused-moe -draft,--draft-params=TEXT --spec-ckpt-mode=MODE --spec-type=SPEC[:k=v,...]""",
-    "mainline": """--mmap --repack -nr,--no-repack -kvo,--kv-offload -fit,--fit=MODE --list-devices
+    "mainline": """--no-jinja --mmap --repack -nr,--no-repack -kvo,--kv-offload -fit,--fit=MODE --list-devices
     -lv,--verbosity=N --spec-draft-n-max=N --spec-draft-n-min=N --spec-draft-p-min=P
     --spec-type=none,draft-simple,draft-mtp,ngram-simple,ngram-mod""",
 }
@@ -84,7 +87,9 @@ class Fake:
         self.script = script
         self.args = sys.argv[1:]
         self.ik = script["family"] == "ik"
-        actions = [rule["do"] for rule in script["rules"] if self.has(rule["when"])]
+        number = len(launches(sys.argv[0])) + 1
+        rules = [rule for rule in script["rules"] if number in rule.get("launches", [number])]
+        actions = [rule["do"] for rule in rules if self.has(rule["when"])]
         self.does = {action for action in actions if isinstance(action, str)}
         self.speed = 1.0
         for action in actions:
@@ -259,9 +264,10 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(
                 {"default_generation_settings": settings, "total_slots": fake.slots, "model_path": model}
             )
-        elif self.path == "/apply-template":
-            turns = "".join(f"<{turn['role']}> {turn['content']}\n" for turn in request["messages"])
-            self.reply({"prompt": f"{turns}<assistant> "})
+        elif self.path == "/apply-template" and "no_template" not in fake.does:
+            self.apply_template(request)
+        elif self.path == "/v1/chat/completions":
+            self.chat(request)
         elif self.path == "/tokenize":
             text = request["content"].encode()
             self.reply({"tokens": [zlib.crc32(text[i : i + 4]) % 32000 for i in range(0, len(text), 4)]})
@@ -271,6 +277,31 @@ class Handler(BaseHTTPRequestHandler):
             self.refuse(400, "the request exceeds the available context size, try increasing it")
         else:
             self.complete(request)
+
+    def apply_template(self, request):
+        roles = [turn["role"] for turn in request["messages"]]
+        if roles[:2] == ["user", "user"]:
+            return self.refuse(500, "Conversation roles must alternate user/assistant")
+        turns = "".join(f"<{turn['role']}> {turn['content']}\n" for turn in request["messages"])
+        thinks = request.get("chat_template_kwargs", {}).get(
+            "enable_thinking", not self.fake.has(["--reasoning", "off"])
+        )
+        return self.reply(
+            {"prompt": f"{turns}<assistant> " + "<think>\n" * (thinks and "thinks" in self.fake.does)}
+        )
+
+    def chat(self, request):
+        fake = self.fake
+        if "tools" in request and ("refuse_tools" in fake.does or (fake.ik and not fake.has(["--jinja"]))):
+            self.refuse(500, "tools param requires --jinja flag")
+        elif not request.get("stream"):
+            self.reply({"choices": [{"message": {"content": "No."}}]})
+        elif "refuse_chat_stream" in fake.does:
+            self.refuse(500, "Failed to parse input")
+        else:
+            self.send_response(200)
+            self.end_headers()
+            self.event({"choices": [{"delta": {"content": "No."}}]})
 
     def event(self, body):
         self.wfile.write(f"data: {json.dumps(body)}\n\n".encode())

@@ -23,6 +23,18 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 
+# No engine knows it by its look. It takes tools, thinks unless told not to, and refuses two questions in a
+# row.
+AGENT_TEMPLATE = (
+    "{% if tools %}{{ '@tools\n' }}{% for tool in tools %}{{ tool | tojson }}{% endfor %}{% endif %}"
+    "{% for message in messages %}"
+    "{% if loop.index0 == 1 and message['role'] == 'user' and messages[0]['role'] == 'user' %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}"
+    "{{ '@' + message['role'] + '\n' + (message['content'] or '') + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '@assistant\n<think>\n' }}"
+    "{% if enable_thinking is defined and not enable_thinking %}{{ '\n</think>\n\n' }}{% endif %}{% endif %}"
+)
 WIDTH, FFN, HEADS, KV_HEADS, HEAD_DIM = 256, 512, 4, 2, 64
 STATE, GROUPS, RANK = 64, 2, 4
 # An embedding's first half is read by the model, and its second half by the head.
@@ -31,11 +43,12 @@ HALF = WIDTH // 2
 FAINT = 1e-4
 
 
-def write_mtp_model(path):
+def write_mtp_model(path, template=CHAT_TEMPLATE):
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "qwen35")
     _add_shape(writer)
     n_vocab = _add_vocabulary(writer, rng)
+    writer.add_chat_template(template)
     for name, values in _tensors(rng, n_vocab):
         # Only the faint matrices can be repacked, so that repacking does not change the first word.
         if ".ffn_" in name:
@@ -98,7 +111,6 @@ def _add_vocabulary(writer, rng):
     writer.add_unk_token_id(0)
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
-    writer.add_chat_template(CHAT_TEMPLATE)
     return len(tokens)
 
 

@@ -15,8 +15,9 @@ from mtptune.model.reader import read_model
 from mtptune.probe.profile_files import load_profile
 from mtptune.sweep.measure.session import Limits, Session
 from mtptune.sweep.samples.objective import Metric
+from mtptune.sweep.samples.sample import CONTROL
 from mtptune.sweep.steps.space import Space
-from mtptune.sweep.workloads.prompt_sets import Prompt
+from mtptune.sweep.workloads.prompt_sets import Own, Prompt, asking
 from tests.support.gguf_files import write_model
 
 WORKLOADS = ("edit", "code", "prose", "summary")
@@ -32,7 +33,7 @@ def space_for(folder, dialect="ik", profile="xeon-e5-2680v4", *, drafter=True, *
     model = read_model(write_model(folder / "model.gguf", layers=4, quant="Q8_0"))
     draft = read_model(write_model(folder / "draft.gguf", layers=1, quant="Q8_0"))
     engine = Engine(dialect, Path("/sim/llama-server"), of_dialect(dialect), "1", (), "sim")
-    return Space(model, draft if drafter else None, load_profile(profile), [engine], Settings(**fixed))
+    return Space(model, [draft] * drafter, load_profile(profile), [engine], Settings(**fixed))
 
 
 class Numbered:
@@ -40,8 +41,18 @@ class Numbered:
 
     names, distinct_sets, holds_out = WORKLOADS, 100, True
 
-    def prompts(self, index, *, fresh):
+    def prompts(self, index, *, fresh, aside=()):
         return [Prompt(f"{name}-{2 * index + fresh}", name, ()) for name in WORKLOADS]
+
+
+def mixed_prompts(count, seed):
+    """A user's file: prompts of any kind under one name, whose lengths say nothing of their kind."""
+    rng = random.Random(f"prompts {seed}")
+    texts = [f"{rng.choice(WORKLOADS)} {rng.random()}" for _ in range(count)]
+    return [
+        Prompt(f"prompt-{n}", "prompts", asking("." * rng.randrange(99) + f" {text}"))
+        for n, text in enumerate(texts, 1)
+    ]
 
 
 @dataclass(frozen=True)
@@ -100,6 +111,11 @@ class World:
         return plain * top / self.plain_tps(Settings())
 
 
+# N-grams win as much on some kinds of prompt as they lose on the others.
+EVENS_OUT = World(ngram=(1.5, 1.1, 1 / 1.5, 1 / 1.1))
+GAINS_1_3 = World(repack=1.3)
+
+
 @cache
 def drafting(world, spec, length, p_min, workload, luck):
     """The gain, the tokens drafted per pass, and the share of drafts alive at each position."""
@@ -129,11 +145,17 @@ class SimulatedRunner:
     seed: int
     loudness: float = 1  # scales all the noise
     drift: float = 0
+    faulty_launch: int | None = None  # it fails, whatever it runs
     trials: list = field(default_factory=list)
 
     def run(self, trial, launch, waits, record):
         rng = random.Random(f"{self.seed} {len(self.trials)}")  # not the key, which hashes a temporary path
         self.trials.append(trial)
+        if len(self.trials) == self.faulty_launch:
+            record(trial.config.sample(status="failed", reason="crash", cause="Killed.", seconds=LOAD_S))
+            return
+        if not trial.asks:
+            record(trial.config.sample(status="void", reason=CONTROL, seconds=LOAD_S))
         self.drift = 0.9 * self.drift + rng.gauss(0, 0.01)
         launch_luck = self.drift + rng.gauss(0, 0.02) - (rng.random() < 0.05) * rng.uniform(0.03, 0.12)
         for number, ask in enumerate(trial.asks):
@@ -144,8 +166,10 @@ class SimulatedRunner:
 
     def answer(self, ask, noise, load_s):
         settings, prompt = ask.config.settings, ask.prompt
-        workload = "summary" if prompt.fill_tokens else prompt.workload
-        luck = random.Random(f"{self.seed} {prompt.id}").choice(PROMPT_LUCK)
+        workload, name = "summary" if prompt.fill_tokens else prompt.workload, prompt.id
+        if workload not in WORKLOADS:
+            workload, name = prompt.messages[0]["content"].split()[-2:]
+        luck = random.Random(f"{self.seed} {name}").choice(PROMPT_LUCK)
         gain, drafted, alive = drafting(
             self.world, settings.spec, settings.draft_len, settings.draft_p_min, workload, luck
         )
@@ -169,23 +193,30 @@ class SimulatedRunner:
         )
 
 
-def session_for(runner, budget_s=8 * 3600, earlier=(), stored=None, **limits):
+def session_for(runner, budget_s=8 * 3600, earlier=(), stored=None, workloads=None, **limits):
     append = (stored if stored is not None else []).append
-    return Session(runner, Numbered(), Metric(), Limits(budget_s, **limits), earlier=earlier, append=append)
+    return Session(
+        runner, workloads or Numbered(), Metric(), Limits(budget_s, **limits), earlier=earlier, append=append
+    )
 
 
 @dataclass(frozen=True)
 class Score:
     claimed: bool  # a gain, for the mix or for any workload
+    wrongly_claimed: bool  # for the mix, where the truth is no gain
     covered: bool
     share_of_best: float
     launches: int
 
 
-def score(strategy, world, seed, loudness=1):
+def score(strategy, world, seed, loudness=1, *, prompts=None, faulty_launch=None):
+    """With `prompts`, the user has a file of that many, and the truth is about all that they might have
+    sent.
+    """
     world = replace(world, repacks_unasked=strategy.space.engines[0].caps.family == "mainline")
-    runner = SimulatedRunner(world, seed, loudness)
-    result = strategy.run(session_for(runner))
+    runner = SimulatedRunner(world, seed, loudness, faulty_launch=faulty_launch)
+    workloads = prompts and Own(mixed_prompts(prompts, seed), split=True)
+    result = strategy.run(session_for(runner, workloads=workloads))
 
     def true_tps(entry):
         return world.true_tps(Settings(**entry.settings))
@@ -194,6 +225,8 @@ def score(strategy, world, seed, loudness=1):
     truth = true_tps(challenger) / true_tps(result.baseline)
     return Score(
         claimed=any(entry.config != "baseline" for entry in [result.best, *result.by_workload.values()]),
+        wrongly_claimed=result.best.config != "baseline"
+        and true_tps(result.best) <= true_tps(result.baseline),
         covered=challenger.gain_low <= truth <= challenger.gain_high,
         share_of_best=true_tps(result.best) / world.best_tps(),
         launches=len(runner.trials),

@@ -6,22 +6,9 @@ from mtptune.probe.profile_files import load_profile
 from mtptune.sweep.jobs import host_setup
 from tests.support.fake_server import launches
 from tests.support.gguf_files import write_model
-from tests.support.sweeps import QUICK, rows, write_grid
+from tests.support.sweeps import QUICK
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def sweep(cli, model, tmp_path):
-    def run(server, *args, grid=None, code=0):
-        gridded = ("--grid", write_grid(tmp_path, grid)) if grid else ()
-        outcome = cli(
-            "sweep", model, "--engine", server, "-o", tmp_path / "run", "--json", *QUICK, *gridded, *args
-        )
-        assert outcome.code == code, outcome.err
-        return outcome, rows(tmp_path / "run")
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -74,7 +61,7 @@ def test_a_drafter_that_fails_on_a_long_prompt_costs_one_such_launch(sweep, fake
     outcome, samples = sweep(
         server, "--draft", draft, grid="spec: [none, draft]\nubatch: [128]\ndraft_p_min: [0, 0.5, 0.8]"
     )
-    assert [row["status"] for row in samples if row["stage"] == "context"] == [
+    assert [row["status"] for row in samples if row["stage"] == "context" and row["status"] != "void"] == [
         "failed",
         "skipped",
         "skipped",

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from mtptune.core.errors import InputError
 from mtptune.core.units import parse_counts, parse_mib, parse_seconds
+from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.jobs.grid_file import read_grid
+from mtptune.sweep.strategies.grid import Grid
 from mtptune.sweep.workloads.prompt_file import read_prompts
 from mtptune.sweep.workloads.prompt_sets import Own
 from tests.support.fake_server import launches
@@ -163,3 +165,65 @@ def test_bad_input_gets_one_message_before_anything_starts(cli, fake, model, tmp
         assert complaint in outcome.err
     assert not (tmp_path / "run").exists()
     assert not launches(server)
+
+
+@pytest.mark.parametrize(
+    ("line", "values"),
+    [
+        ("ctx: 16,384", [16384]),
+        ("ctx: [8,192, 16,384]", [8192, 16384]),
+        ("ctx: 8k, 32K,1M", [8192, 32768, 1048576]),
+        ("ctx: [128,000, 262,144, 1,048,576]", [128000, 262144, 1048576]),
+        ("ctx: [512,768,4096]", [512, 768, 4096]),
+        ("ctx:\n- 16,384\n- 1.5k", [16384, 1536]),
+        ("ctx: 16.384", [16384]),
+        ("ubatch: [64,128,256,512]", [64, 128, 256, 512]),
+        ("ubatch: 64,512", [64, 512]),
+        ("batch: [512,1,024, 2,048]", [512, 1024, 2048]),
+        ("threads: 4,128", [4, 128]),
+    ],
+)
+def test_sizes_in_a_grid_read_as_people_mean_them(tmp_path, line, values):
+    assert list(read_grid(saved(tmp_path, "grid.yaml", line)).values()) == [values]
+
+
+@given(st.lists(st.integers(1, 1024).map(lambda k: k * 1024), min_size=1, max_size=4, unique=True), st.data())
+def test_any_contexts_read_back_however_they_are_written(tmp_path_factory, sizes, data):
+    words = [data.draw(st.sampled_from([str(n), f"{n:,}", f"{n // 1024}k"])) for n in sizes]
+    line = data.draw(st.sampled_from(["ctx: {}", "ctx: [{}]"])).format(", ".join(words))
+    assert read_grid(saved(tmp_path_factory.getbasetemp(), "g.yaml", line)) == {"ctx": sizes}
+    assert Settings.from_assignments([f"ctx={words[0]}"]).ctx == sizes[0]
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ("flags", "m", "--draft", "a", "--draft", "b"),
+        ("sweep", "m", "-o", "a", "--out", "b"),
+        ("bench", "c", "--engine", "a", "--engine=b"),
+        ("flags", "m", "--set", "ctx=1k", "--set", "ctx=2k"),
+        ("bench", "c", "--sampling", "temp=1", "--sampling", "temperature=0"),
+    ],
+)
+def test_a_repeated_value_is_refused_not_dropped(cli, args):
+    outcome = cli(*args)
+    assert (outcome.code, outcome.err.count("\n"), "Keep one of them." in outcome.err) == (2, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "lines"),
+    [
+        ("p.txt", "a\n\nb\nc", [1, 3, 4]),
+        ("p.txt", "a\nstill a\n---\n\nb\n---\nc", [1, 5, 7]),
+        ("p.json", '[\n "a",\n {"prompt":\n "b"},\n\n "c"]', [2, 3, 6]),
+    ],
+)
+def test_each_prompt_knows_its_line(tmp_path, name, text, lines):
+    assert [prompt.line for prompt in read_prompts(saved(tmp_path, name, text))] == lines
+
+
+def test_the_plan_of_a_huge_grid_builds_no_point_of_it(cli, fake, model, tmp_path, monkeypatch):
+    monkeypatch.delattr(Grid, "configs")
+    grid = saved(tmp_path, "g.yaml", f"threads: {list(range(1, 101))}\nbatch_threads: {list(range(1, 101))}")
+    plan = cli("sweep", model, "--engine", fake(), "--grid", grid, "--dry-run", "--json").json
+    assert "up to 10000 configurations" in plan["steps"][0]["tries"]

@@ -8,13 +8,23 @@ import pytest
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.strategies.search.strategy import Search
-from tests.support.simulation import SimulatedRunner, World, score, session_for, space_for
+from mtptune.sweep.workloads.prompt_sets import Own
+from tests.support.simulation import (
+    EVENS_OUT,
+    GAINS_1_3,
+    SimulatedRunner,
+    World,
+    mixed_prompts,
+    score,
+    session_for,
+    space_for,
+)
 
 pytestmark = pytest.mark.slow
 
 SWEEPS = 200
 MOST_FALSE_CLAIMS = 0.05  # what a 95% interval promises
-LEAST_COVERAGE = 0.95 - 3 * (0.95 * 0.05 / SWEEPS) ** 0.5  # less three standard errors of this many sweeps
+LEAST_COVERAGE = 0.93  # 95%, less the luck of this many sweeps
 NEAR_THE_BEST = 0.95  # a user cannot feel a twentieth
 MOST_LAUNCHES = 32  # a night of eight hours, for a model that takes a quarter of an hour a launch
 DRAFTS_WELL = World(acceptance=(0.9, 0.8, 0.6, 0.7), repack=1.15)
@@ -192,3 +202,27 @@ def test_the_plan_fits_the_machine_and_the_objective(tmp_path):
     prefill = choices("xeon-e5-2680v4", Objective.PREFILL)
     assert {"ubatch", "batch_threads"} <= prefill
     assert "ngram" not in prefill
+
+
+@pytest.mark.parametrize("count", [6, 20])
+def test_with_prompts_that_differ_the_interval_covers_the_gain_on_new_ones(space, count):
+    seeds = range(SWEEPS)
+    even = [score(Search(space), EVENS_OUT, seed, prompts=count) for seed in seeds]
+    varied = [score(Search(space), World.random(random.Random(n)), n, prompts=count) for n in seeds]
+    assert fmean(one.claimed for one in even) <= MOST_FALSE_CLAIMS
+    assert fmean(one.covered for one in even + varied) >= LEAST_COVERAGE
+
+
+def test_a_gain_is_found_whichever_launch_has_a_passing_fault(space):
+    scores = [score(Search(space), GAINS_1_3, seed, faulty_launch=1 + seed % 20) for seed in range(100)]
+    assert fmean(one.claimed and one.share_of_best > 0.99 for one in scores) >= 0.95
+
+
+def test_the_order_of_the_prompts_changes_nothing(space):
+    prompts = mixed_prompts(6, seed=0)
+
+    def verdict(order):
+        session = session_for(SimulatedRunner(DRAFTS_WELL, 0), workloads=Own(order, split=True))
+        return Search(space).run(session).comparisons
+
+    assert verdict(prompts) == verdict(prompts[::-1]) == verdict(prompts[1::2] + prompts[::2])

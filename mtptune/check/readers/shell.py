@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mtptune.check.readers.lexer import ESCAPES, Lexer, Word
 from mtptune.core.errors import InputError, suggest
@@ -173,6 +173,12 @@ class _Script:
             return
         if looks_like_flag(words[0].text):
             words = [Word("llama-server"), *words]
+        if program_name(words[0].text) == "llama" and [word.text for word in words[1:2]] == ["serve"]:
+            # The one program of llama.cpp 0.2.0 and later; the server beside it takes the same flags.
+            words = [
+                replace(words[0], text=re.sub(r"(?i)(\.exe)?$", r"-server\1", words[0].text, count=1)),
+                *words[2:],
+            ]
         program, *args = (word.text for word in words)
         has_model = any(canonical(arg) in ("--model", "--hf-repo") for arg in args if looks_like_flag(arg))
         rank = 2 * bool(_ENGINE.fullmatch(program_name(program))) + has_model

@@ -15,6 +15,7 @@ class NameHints:
     ik_only_type: str | None = None
     shard: tuple[int, int] | None = None  # which, of how many
     mtp_drafter: bool = False
+    keeps_whole_window: bool = False
 
 
 def read_name(path: str | None) -> NameHints:
@@ -28,5 +29,6 @@ def read_name(path: str | None) -> NameHints:
             (kind for kind in types if kind in BY_NAME and BY_NAME[kind].engines == {"ik"}), None
         ),
         shard=(int(shard[1]), int(shard[2])) if shard else None,
+        keeps_whole_window=re.search(_NO_MLA, name) is not None,
         mtp_drafter=re.search(r"^mtp[-_]|assistant|[-_]mtp[-_.]", name) is not None,
     )

@@ -46,6 +46,8 @@ def _guess_at_attention(case: Case) -> None:
         idle |= {"-amb": "has no MLA, and flash attention is on"} if flash else {}
     elif case.hints.mla and case.traits.mla_archs and flash and case.settings.mla != 0:
         idle["-ctv"] = "uses MLA, which keeps no V cache"
+    if case.hints.keeps_whole_window:
+        idle["--swa-compress"] = "is not one of the few whose cache ik can compress"
     for flag, why in idle.items():
         for item in case.named(flag):
             item.judge("inert", f"{subject} {why}", [] if (flag, item.value) == ("-mla", "3") else None)

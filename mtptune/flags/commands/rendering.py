@@ -9,6 +9,7 @@ from mtptune.flags.commands import drafter_flags
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.drafter_flags import Inexpressible
+from mtptune.flags.commands.paths import with_whole_paths
 from mtptune.flags.commands.speculation_flags import (
     Stage,
     can_write,
@@ -72,7 +73,7 @@ class _Writer:
     ) -> None:
         self.settings, self.caps, self.draft, self.model = settings, caps, draft, model
         self.pending = settings.given()
-        self.extra = Flags(split_flags(settings.extra, caps))
+        self.extra = Flags(map(with_whole_paths, split_flags(settings.extra, caps)))
         self.groups: list[Words] = []
         self.by_setting: dict[str, Words] = {}
         self.findings: list[Finding] = []

@@ -17,9 +17,11 @@ from mtptune.flags.propose.gpu import DrafterPlace, choose_gpu_batch, choose_off
 from mtptune.flags.propose.host import choose_loading, choose_numa, choose_threads
 from mtptune.flags.rules.drafting import mtp_obstacle, spec_kinds
 from mtptune.flags.rules.judge import idle_finding, idle_reason, judge
+from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.drafters import KINDS, MTP, NGRAM, kind_of_file
 from mtptune.flags.tables.settings import TABLE, Settings
+from mtptune.model.chat_template import can_think
 from mtptune.model.info import ModelInfo
 
 DEFAULT_CTX = 8192  # enough for a chat, and small beside the weights; a guess
@@ -146,6 +148,13 @@ def _choose_attention(plan: Builder) -> None:
         plan.choose("mla", 3, "It caches only the compressed keys, and has the fastest prompt path.")
 
 
+def _choose_template(plan: Builder) -> None:
+    if needs_jinja(plan.candidate):
+        plan.choose("jinja", True, "Without it this build refuses tools, and every chat with some models.")
+    if can_think(plan.model.chat_template):
+        plan.leave("thinking", "The model reasons before it answers. --set thinking=off stops that.")
+
+
 def _choose_speculation(plan: Builder) -> None:
     kinds, draft = spec_kinds(plan.setup), plan.setup.draft
     if draft and not draft.is_mtp_drafter:
@@ -234,4 +243,5 @@ _STEPS = (
     choose_numa,
     choose_threads,
     choose_loading,
+    _choose_template,
 )

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from mtptune.core.units import size_text
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.capabilities import of_dialect
+from mtptune.flags.output_changes import UNQUANTISED, output_changes
 from mtptune.flags.predict.memory import estimate_memory
 from mtptune.flags.rules.ruling import Blame, Ruling, fails, idle_when, note, rule, warning
 from mtptune.flags.setup import Setup
 from mtptune.flags.with_defaults import NO_FLASH_ATTN_ARCHS
 
-_UNQUANTISED = frozenset({"f32", "f16", "bf16"})
 _WORTH_SAYING_MIB = 1024  # a guess
 _MODEST_CTX = 8192  # what the proposal gives
 
@@ -48,10 +48,24 @@ def _no_window(c: Candidate) -> str | None:
     return "the model has no sliding-window layers" if c.model and not c.model.is_sliding else None
 
 
+@idle_when("--swa-compress")
+def _window_stays_whole(c: Candidate) -> str | None:
+    is_idle = c.model and c.model.arch not in c.traits.swa_compress_archs
+    return (
+        f"ik ignores it for {c.model.arch} models, and keeps the full cache" if c.model and is_idle else None
+    )
+
+
+@rule
+def _changes_output(c: Candidate) -> Iterator[Ruling]:
+    if changes := output_changes(("-ctk", c.run.k_type, "-ctv", c.run.v_type, *c.settings.extra)):
+        yield note("changes-output", f"With {' and '.join(changes)}, the model writes different text.")
+
+
 @rule
 def _cache_types(c: Candidate) -> Iterator[Ruling]:
     run, model = c.run, c.model
-    if run.v_type not in _UNQUANTISED and not run.flash_attn:
+    if run.v_type not in UNQUANTISED and not run.flash_attn:
         fix = "Pass the engine's flag `-fa on` (it is not a Python package)."
         blame = Blame("flash_attn", "a quantized V cache needs flash attention", True)
         if _flash_attn_forced_off(c):

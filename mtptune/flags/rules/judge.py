@@ -4,7 +4,7 @@ from mtptune.core.findings import Finding
 from mtptune.flags.candidate import Candidate
 
 # Each topic's rules join the lists as it is imported.
-from mtptune.flags.rules import attention, drafting, gpu, host, memory, model  # noqa: F401
+from mtptune.flags.rules import attention, drafting, gpu, host, memory, model, template  # noqa: F401
 from mtptune.flags.rules.ruling import IDLE_RULES, RULES, Ruling
 from mtptune.flags.tables.catalogue import canonical
 

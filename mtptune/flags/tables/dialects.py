@@ -59,6 +59,7 @@ class Dialect:
     fits_unasked: bool = True  # it changes an unset placement or context to suit the free VRAM
     shares_cache: bool = True  # slots may draw on one pool
     compacts_window: bool = True  # sliding-window layers keep only their window, unasked
+    swa_compress_archs: frozenset[str] = frozenset()  # or when asked, for these alone
     mla_archs: frozenset[str] = frozenset()  # where the `mla` setting chooses the cache
     aborting_cpu_caches: frozenset[str] = frozenset()  # with flash attention
     offloads_output_first: bool = True
@@ -133,6 +134,7 @@ _IK = Dialect(
     fits_unasked=False,
     shares_cache=False,
     compacts_window=False,
+    swa_compress_archs=_names("openpangu deepseek4 laguna"),
     mla_archs=_names("deepseek2 glm-dsa mistral4 bailingmoe3"),
     aborting_cpu_caches=_names("q5_0 q5_1 bf16"),
     offloads_output_first=False,

@@ -46,6 +46,9 @@ class Setting:
     carried_by: Sequence[str] = ()  # flags of the catalogue that hold it, where `ways` cannot say how
     default: Any = None  # the engine's; a Dialect may have its own
     off: Any = None  # what "off" means, where it is not a switch
+    least_tokens: int = (
+        0  # of a size in tokens, which may be typed as 8k or 16,384: the least that anyone means
+    )
     needs: Sequence[Need] = ()
     changes_output: bool = False  # what the model writes or how much it can read, so no search varies it
     memory: Literal["none", "grows", "other"] = "other"  # what a larger value does to the memory needed

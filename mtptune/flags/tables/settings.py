@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from mtptune.core.errors import InputError, suggest
+from mtptune.core.units import token_count
 from mtptune.flags.tables.dialects import OFF, ON, Dialect
 from mtptune.flags.tables.drafters import DrafterKind, kind_named
 from mtptune.flags.tables.setting import ANY, Need, Setting, Tries, Way
@@ -38,16 +39,17 @@ class Settings(BaseModel):
     )] = None
     ctx: Annotated[Count | None, Setting(
         "the context, in tokens", ["[context IJPM int] --ctx-size -c"], [Way(ANY, "-c {}")],
-        changes_output=True, memory="grows",
+        changes_output=True, memory="grows", least_tokens=256,
         if_unmet="Check the model's own context length and the free memory.",
     )] = None
     batch: Annotated[Count | None, Setting(
         "the most prompt tokens submitted at once", ["[speed IJPM int] --batch-size -b"], [Way(ANY, "-b {}")],
-        default=2048, memory="grows", if_unmet="Lower it, or raise ctx.",
+        default=2048, memory="grows", least_tokens=16, if_unmet="Lower it, or raise ctx.",
     )] = None
     ubatch: Annotated[Count | None, Setting(
         "the tokens computed in one pass over a prompt",
         ["[speed IJPM int] --ubatch-size -ub"], [Way(ANY, "-ub {}")], default=512, memory="grows",
+        least_tokens=16,
         tries=Tries(7, is_stepwise=True, prompt_only=True), if_unmet="Raise batch to at least the same.",
     )] = None
     slots: Annotated[Count | None, Setting(
@@ -158,6 +160,18 @@ class Settings(BaseModel):
         "the threads of a drafter in a file of its own", carried_by=["-td", "-tbd"],
         needs=["speculation", "drafter"], memory="none", scales_with="cores",
     )] = None
+    draft_model: Annotated[str | None, Setting(
+        "which of a sweep's several --draft files drafts, by its name", needs=["speculation", "drafter"],
+    )] = None
+    jinja: Annotated[bool | None, Setting(
+        "applies the model's own chat template, which tools need",
+        ["[template IJPM none] --jinja", "[template PM none] --no-jinja: uses a built-in chat template"],
+        [Way(True, "--jinja"), Way(False, "--no-jinja"), Way(False)], changes_output=True, memory="none",
+    )] = None
+    thinking: Annotated[bool | None, Setting(
+        "lets a thinking model reason before it answers", ["[template IJPM text] --reasoning -rea"],
+        [Way(True, "--reasoning on"), Way(False, "--reasoning off")], changes_output=True, memory="none",
+    )] = None
     extra: Annotated[tuple[str, ...], Setting("flags that are passed through", changes_output=True)] = ()
     # fmt: on
 
@@ -168,7 +182,9 @@ class Settings(BaseModel):
         name = info.field_name or ""
         if name == "extra":
             return shlex.split(value) if isinstance(value, str) else value or ()
-        if isinstance(value, str):
+        if isinstance(value, str) and TABLE[name].least_tokens:
+            value = token_count(value) or value
+        if isinstance(value, str) and name != "draft_model":
             value = value.strip().lower().replace("q8_kv", "q8_KV")
             if value in ("default", "null"):
                 return None
@@ -199,12 +215,13 @@ class Settings(BaseModel):
     @classmethod
     def from_assignments(cls, assignments: Iterable[str]) -> Self:
         """Read `--set KEY=VALUE` options."""
-        values = {}
+        values: dict[str, str] = {}
         for assignment in assignments:
             name, equals, value = assignment.partition("=")
             if not equals:
                 raise InputError(f"'{assignment}' has no value.", "Write it as KEY=VALUE, such as threads=8.")
-            values[name.strip().replace("-", "_")] = value
+            if values.setdefault(key := name.strip().replace("-", "_"), value) != value:
+                raise InputError(f"{key} is set twice, to {values[key]} and to {value}.", "Keep one of them.")
         return cls.from_values(values)
 
     def replace(self, **changes: Any) -> Self:
@@ -231,7 +248,13 @@ class Settings(BaseModel):
 TABLE: Mapping[str, Setting] = {name: field.metadata[-1] for name, field in Settings.model_fields.items()}
 CHANGES_OUTPUT = frozenset(name for name, row in TABLE.items() if row.changes_output)
 STAGE_SETTINGS = tuple(name for name, row in TABLE.items() if row.stage_key)
-SPEC_SETTINGS = ("spec", *STAGE_SETTINGS)  # what and how far to draft, as opposed to where
+CHANGES_TEXT = CHANGES_OUTPUT - {
+    "ctx",
+    "slots",
+    "extra",
+    "jinja",
+}  # even of a short answer to the same tokens
+SPEC_SETTINGS = ("spec", "draft_model", *STAGE_SETTINGS)  # what and how far to draft, as opposed to where
 
 
 def needing(need: Need) -> list[str]:

@@ -11,6 +11,9 @@ Kind = Literal[
 ]  # fmt: skip
 
 
+REFUSED = "refused"  # the code of a request that a live server turned down
+
+
 @dataclass(frozen=True)
 class Failure:
     kind: Kind

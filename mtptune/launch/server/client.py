@@ -6,14 +6,16 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import httpx2
 
 from mtptune.core.errors import InputError
 from mtptune.core.text import MIB
-from mtptune.launch.logs.failure import Failure, ServerError
+from mtptune.launch.logs.failure import REFUSED, Failure, ServerError
 from mtptune.launch.server.completion import Completion, completion_from
+from mtptune.model.chat_template import open_reasoning
 
 ANSWER_S = 60.0  # for requests that compute nothing; guess
 MAX_REPLY_BYTES = 64 * MIB  # far more than any honest reply; guess
@@ -25,6 +27,15 @@ _CONTEXT_FULL = re.compile(r"exceeds? the available context|context[ _](size|len
 _NO_TEMPLATE = re.compile(
     r"no chat template|template.{0,40}(not supported|missing|not found)|not found", re.I
 )
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A conversation as the model reads it."""
+
+    tokens: list[int]
+    is_templated: bool
+    in_reasoning: bool  # the model's first token is part of a thought
 
 
 class Client:
@@ -64,23 +75,40 @@ class Client:
         return size if isinstance(size, int) and size > 0 else None
 
     def prompt_tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return self.render(messages).tokens
+
+    def render(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None) -> Rendered:
+        """`thinking` overrules the server's default. Without a template, the messages' bare text is used."""
+        options = {} if thinking is None else {"chat_template_kwargs": {"enable_thinking": thinking}}
         try:
-            text = self._ask("/apply-template", {"messages": list(messages)}).get("prompt")
+            text = self._ask("/apply-template", {"messages": list(messages), **options}).get("prompt")
         except ServerError as error:
             if error.failure.kind != "request_error" or not _NO_TEMPLATE.search(error.cause):
                 raise
             text = None
         if not text or not isinstance(text, str):
-            text = "".join(f"{message.get('content') or ''}\n\n" for message in messages)
-        # Templates may write the BOS token themselves, and then the tokenizer must not add a second.
+            bare = "".join(f"{message.get('content') or ''}\n\n" for message in messages)
+            return Rendered(self._with_one_bos(bare), False, False)
+        if thinking is False and (end := open_reasoning(text)):  # this template has no switch
+            text += f"\n{end}\n\n"
+        return Rendered(self._with_one_bos(text), True, bool(open_reasoning(text)))
+
+    def chat(self, body: Mapping[str, Any], stall_s: float = STALL_S) -> None:
+        """Ask as a chat program does, and check only that a whole reply comes."""
+        path = "/v1/chat/completions"
+        with self._open(path, body, stall_s) as response:
+            if body.get("stream"):
+                replies = list(self._events(response, stall_s))
+            else:
+                replies = [self._object(b"".join(self._chunks(response)), path)]
+        if not any(reply.get("choices") for reply in replies):
+            raise self._strange(path)
+
+    def _with_one_bos(self, text: str) -> list[int]:
+        """Templates may write the BOS token themselves, and then the tokenizer must not add a second."""
         tokens = self._tokenize(text, add_special=True)
-        if (
-            len(tokens) > 1
-            and tokens[0] == tokens[1]
-            and self._tokenize("", add_special=True)[:1] == tokens[:1]
-        ):
-            return tokens[1:]
-        return tokens
+        is_doubled = len(tokens) > 1 and tokens[0] == tokens[1]
+        return tokens[1:] if is_doubled and self._tokenize("", add_special=True)[:1] == tokens[:1] else tokens
 
     def complete(
         self,
@@ -170,7 +198,7 @@ class Client:
                 field, _, value = line.partition(b":")
                 if field not in (b"data", b"error") or value.strip() == b"[DONE]":
                     continue
-                event = self._object(value, "/completion")
+                event = self._object(value, response.url.path)
                 if field == b"error" or "error" in event:
                     raise self._refusal(None, value)
                 yield event
@@ -193,11 +221,14 @@ class Client:
         said = self._safe(body.decode(errors="replace") if detail is None else str(detail))
         if _CONTEXT_FULL.search(said):
             cause = f"The request does not fit the server's context: {said}."
-            return ServerError(Failure("context_full", cause, "Raise ctx, or use a shorter prompt."))
-        return _request_error(
-            f"The server refused the request{f' (HTTP {status})' if status else ''}: {said or 'no reason'}.",
-            "Wait until it has loaded." if status == 503 else "Check the address, and see the server's log.",
+            return ServerError(Failure("context_full", cause, "Raise ctx, or use a shorter prompt.", REFUSED))
+        cause = (
+            f"The server refused the request{f' (HTTP {status})' if status else ''}: {said or 'no reason'}."
         )
+        if status == 503:
+            return _request_error(cause, "Wait until it has loaded.")
+        fix = "Check the address, and see the server's log."
+        return ServerError(Failure("request_error", cause, fix, REFUSED))
 
     def _lost(self, why: str) -> ServerError:
         cause = f"No answer from the server at {self.url}: {self._safe(why)}."

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import psutil
 
+from mtptune.core.awake import awake_s
 from mtptune.core.errors import InputError
 from mtptune.core.files import home, writing
 from mtptune.core.text import MIB
@@ -195,10 +196,10 @@ class Server:
         return replace(command, args=(*joined(flags.groups), *ours))
 
     def _await_ready(self) -> None:
-        started = moved = time.monotonic()
+        started = moved = awake_s()
         furthest = 0
         while not (self.client.is_healthy() and self._answer_is_ours()):
-            now = time.monotonic()
+            now = awake_s()
             code = self._child.wait(min(LONGEST_POLL_S, SHORTEST_POLL_S + POLL_SHARE * (now - started)))
             if code is not None:
                 raise ServerError(self._failed_load(code))
@@ -206,7 +207,7 @@ class Server:
                 furthest, moved = loaded, now
             elif now - moved > self._load_timeout_s:
                 raise ServerError(self._hang())
-        self.load_s = time.monotonic() - started
+        self.load_s = awake_s() - started
 
     def _answer_is_ours(self) -> bool:
         """Whoever won the race for the port may be the one that said it is healthy."""

@@ -35,7 +35,7 @@ def export(
         check_host(host)
     job = Job(winner, name or _name_of(winner), name is not None, host, port)
     body = WRITERS[format_](job)
-    lasting = [*body.findings, *_far_reaching(winner), *exposure(host, has_key=False)]
+    lasting = [*winner.lasting, *body.findings, *_far_reaching(winner), *exposure(host, has_key=False)]
     notes = [f"{finding.severity}: {finding.message} {finding.fix or ''}" for finding in lasting]
     lines = [
         *(["#!/bin/sh"] if format_ == "sh" else []),

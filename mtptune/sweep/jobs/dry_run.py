@@ -13,7 +13,7 @@ START_S = 2  # a guess
 
 
 def forecast(job: Job) -> dict[str, Any]:
-    steps = job.strategy(job.header.profile).plan()
+    steps = job.strategy(job.header).plan()
     launches = sum(step.launches for step in steps)
     launch_s = _launch_s(job)
     budget_s = job.request.limits.budget_s

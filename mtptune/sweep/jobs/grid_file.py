@@ -1,12 +1,13 @@
 """A grid file: YAML that maps each setting to the values to cross."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from mtptune.core.errors import InputError
 from mtptune.core.yamlfile import YamlFile, read_yaml
-from mtptune.flags.tables.settings import Settings
+from mtptune.flags.tables.settings import TABLE, Settings
 
 FORMAT = "mtptune-grid/1"
 MOST_POINTS = 10_000  # far more than a night can launch
@@ -37,7 +38,9 @@ def read_grid(path: Path) -> dict[str, list[Any]]:
 
 
 def _values(file: YamlFile, key: str, name: str, listed: Any) -> list[Any]:
-    if isinstance(listed, str) and name != "extra":
+    if name in TABLE and TABLE[name].least_tokens and listed and (typed := file.as_typed(key)):
+        listed = _sizes(typed, TABLE[name].least_tokens)
+    elif isinstance(listed, str) and name != "extra":
         listed = listed.split(",")  # threads: 4, 8
     items = listed if isinstance(listed, list) else [listed]
     if listed is None or not items:
@@ -49,3 +52,21 @@ def _values(file: YamlFile, key: str, name: str, listed: Any) -> list[Any]:
         except InputError as error:
             raise file.error([key, index], error.cause, error.fix) from error
     return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
+def _sizes(text: str, least: int) -> list[str]:
+    """A comma parts thousands in 16,384 and in 128,000, but values in 128,256 and 64,512."""
+    sizes: list[str] = []
+    for piece in text.split(","):
+        if (
+            sizes
+            and re.fullmatch(r"[0-9]{3}", piece.rstrip())
+            and re.fullmatch(r"[0-9,]{1,7}", first := sizes[-1].strip())
+        ):
+            head = int(first.replace(",", ""))
+            is_round = int(f"{head}{piece}") % 1024 == 0 and head <= 2 * least
+            if head < least or "," in first or piece[0] == "0" or is_round:
+                sizes[-1] += f",{piece}"
+                continue
+        sizes.append(piece)
+    return sizes

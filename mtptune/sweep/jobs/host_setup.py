@@ -32,7 +32,7 @@ class Machine:
 class Site:
     machine: Machine
     model: ModelInfo
-    draft: ModelInfo | None
+    drafts: Sequence[ModelInfo]
     engines: Sequence[Engine]
     typed: Typed | None
 
@@ -44,7 +44,7 @@ class Site:
 
     @property
     def models(self) -> list[ModelInfo]:
-        return [self.model, *filter(None, [self.draft])]
+        return [self.model, *self.drafts]
 
 
 def this_machine(request: Request, *, launches: bool = True) -> Machine:
@@ -82,11 +82,12 @@ def read_site(options: SweepOptions, request: Request, locate: Locate = Path) ->
         raise InputError(
             f"The baseline runs {typed.model.path}, not {model.path}.", "Use one model for both."
         )
-    draft = read_model(locate(options.draft)) if options.draft else typed.draft if typed else None
-    if draft:
+    named = {draft.fingerprint: draft for draft in (read_model(locate(path)) for path in options.drafts)}
+    drafts = list(named.values()) or ([typed.draft] if typed and typed.draft else [])
+    for draft in drafts:
         check_drafter(model, draft)
     engines = _engines(options.engines, typed)
-    return Site(this_machine(request), model, draft, engines, typed)
+    return Site(this_machine(request), model, drafts, engines, typed)
 
 
 def _engines(specs: Sequence[str], typed: Typed | None) -> list[Engine]:

@@ -11,23 +11,24 @@ from mtptune.core.files import write_atomic
 from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress, silent
 from mtptune.launch.server.client import Client
-from mtptune.probe.profile import Profile
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.measure.dispatcher import Hosts
+from mtptune.sweep.measure.identities import Identities
 from mtptune.sweep.measure.plan import Strategy
 from mtptune.sweep.measure.runner import ServerRunner
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.session import NotStoredError, Session
 from mtptune.sweep.runs.draft_curve import curves
-from mtptune.sweep.runs.folder import RESULT, Run, read_samples, to_json
-from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.folder import RESULT, Run, load_run, read_samples, to_json
+from mtptune.sweep.runs.header import METHOD, Header
 from mtptune.sweep.runs.result import Result
 from mtptune.sweep.runs.store import open_store
 from mtptune.sweep.runs.tables import write_tables
 from mtptune.sweep.samples.objective import Metric
-from mtptune.sweep.steps.noise_warnings import doubts, trade_offs
+from mtptune.sweep.steps.caveats import caveats
+from mtptune.sweep.steps.noise_warnings import doubts
 from mtptune.sweep.workloads.prompt_sets import Workloads
 
-MakeStrategy = Callable[[Profile], Strategy]
+MakeStrategy = Callable[[Header], Strategy]
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Job:
     header: Header
     request: Request
     workloads: Workloads
-    strategy: MakeStrategy  # of a profile, because a resumed run plans with the one it began with
+    strategy: MakeStrategy  # of a header, because a resumed run plans with the profile it began with
     findings: Sequence[Finding] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     remote: Client | None = None
@@ -45,36 +46,71 @@ class Job:
 def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | None = None) -> Run:
     """On this machine, unless `hosts` are given."""
     with open_store(folder, job.header) as store:
+        header, request = store.header, job.request
         if store.earlier:
             progress(f"Resuming: {len(store.earlier)} samples are already in {folder}", None)
+        if header.method != METHOD and not header.earlier_budgets_s and (ended := load_run(folder)).result:
+            write_tables(folder, ended.samples)
+            write_atomic(folder / RESULT, to_json(ended.result, indent=2))
+            return ended
+        identities = Identities(_fingerprints(header.engines), _fingerprints(header.models))
         session = Session(
-            hosts or ServerRunner(folder / "logs", job.request.tokens, job.sampling, job.remote),
-            job.workloads,
-            Metric(job.request.objective, job.request.tokens),
-            job.request.limits,
+            hosts or ServerRunner(folder / "logs", request.tokens, job.sampling, job.remote, {}, identities),
+            job.workloads if header.method == METHOD else request.first_workloads(job.workloads),
+            Metric(request.objective, request.tokens),
+            request.limits,
             earlier=store.earlier,
             append=store.append,
             progress=progress,
         )
         try:
-            found = job.strategy(store.header.profile).run(session)
+            found = _conclusion(job.strategy, header, session)
         except BaseException:
             with suppress(MtptuneError):  # the disk may be full, and that error is the one to show
                 write_tables(folder, read_samples(folder)[0])
             raise
         samples, damage = read_samples(folder)
-        findings = [*job.findings, *session.findings, *(hosts.findings if hosts else ())]
-        findings += doubts(samples, store.header.profile.cpu.threads)
+        findings = [*job.findings, *found.findings, *(hosts.findings if hosts else ())]
+        findings += [
+            *caveats(found, session, request.prompt_file),
+            *doubts(samples, header.profile.cpu.threads),
+        ]
         result: Result = found.model_copy(
             update={
                 "kind": job.header.kind,
-                "objective": job.request.objective,
+                "objective": request.objective,
                 "speculation": curves(samples),
                 "launches": 0 if job.remote else len({sample.launch for sample in samples} - {None}),
                 "seconds": round(sum(sample.seconds for sample in samples), 1),
-                "findings": list(dict.fromkeys([*findings, *trade_offs(found)])),
+                "findings": list(dict.fromkeys(findings)),
             }
         )
         write_tables(folder, samples)
         write_atomic(folder / RESULT, to_json(result, indent=2))
-        return Run(folder, store.header, samples, result, damage)
+        return Run(folder, header, samples, result, damage)
+
+
+def _fingerprints(files: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    return {str(file.get("path")): str(file.get("fingerprint")) for file in files}
+
+
+def _conclusion(strategy: MakeStrategy, header: Header, session: Session) -> Result:
+    """What each earlier budget concluded is replayed first, so that a larger one cannot end with less."""
+
+    def within(budget_s: float) -> Result:
+        session.raise_budget(budget_s)
+        found = strategy(header).run(session)
+        return found.model_copy(update={"findings": session.findings})
+
+    proved = None
+    session.only_replays = True
+    for budget_s in header.earlier_budgets_s:
+        with suppress(NotStoredError, MtptuneError):
+            if (earlier := within(budget_s)).best.verdict == "faster":
+                proved = earlier
+    session.only_replays = False
+    last = within(header.budget_s)
+    if proved is None or last.best.verdict == "faster":
+        return last
+    # A longer look at the same winner may take the verdict back; a new rival's failure does not.
+    return last if proved.best.config in [entry.config for entry in last.comparisons] else proved

@@ -19,12 +19,13 @@ from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, engine_findings
 from mtptune.launch.logs.failure import ServerError
 from mtptune.launch.server.client import Client
+from mtptune.model.chat_template import can_think
 from mtptune.model.info import ModelInfo
 from mtptune.sweep.jobs.host_setup import Machine, this_machine
 from mtptune.sweep.jobs.job import Job, MakeStrategy
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.measure.config import Config, as_typed
-from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.header import METHOD, Header
 from mtptune.sweep.runs.result import Kind
 from mtptune.sweep.samples.sample import BASELINE
 from mtptune.sweep.strategies.ablate import Ablation
@@ -32,6 +33,7 @@ from mtptune.sweep.strategies.bench import Compare
 from mtptune.sweep.workloads.prompt_sets import Workloads
 from mtptune.sweep.workloads.sampling import sampling_value
 
+ENOUGH_PROMPTS = 20  # ten for confirmation, where Student's t is near its limit
 LABEL_CHARS = 60  # what a table cell shows
 
 
@@ -77,9 +79,11 @@ def make_job(
         models=list(models.values()),
         environment=dict(machine.environment),
         ceiling_tps=speed.ceiling_tps if speed else None,
+        method=METHOD,
     )
     known = [
         *findings,
+        *_few_prompts(request),
         *(finding for typed in subject.typed for finding in typed.findings),
         *(finding for engine in engines for finding in engine_findings(engine, profile)),
     ]
@@ -106,7 +110,7 @@ def prepare_bench(commands: Sequence[Typed], request: Request, rounds: int) -> J
     for number, typed in enumerate(commands[1:], 2):
         configs.append(as_typed(typed, f"command-{number}", _label(number, typed, commands[0])))
     asked = {"commands": [str(typed.command) for typed in commands], "rounds": rounds}
-    workloads = request.workloads(split=False)
+    workloads = request.workloads(split=False, thinks=any(typed.thinks for typed in commands))
     subject = _subject(commands)
     return make_job(
         "bench", request, asked, subject, this_machine(request), workloads, lambda _: Compare(configs, rounds)
@@ -128,13 +132,13 @@ def _label(number: int, typed: Typed, first: Typed) -> str:
 def prepare_url_bench(url: str, api_key: str | None, request: Request, rounds: int) -> Job:
     client = Client(url, api_key)
     try:
-        served = str(client.props().get("model_path") or "")
+        props = client.props()
     except ServerError as error:
         raise InputError(error.cause, error.fix) from error
     config = Config(BASELINE, client.url, None, None, Settings())
-    asked = {"url": client.url, "served_model": served, "rounds": rounds}
+    asked = {"url": client.url, "served_model": str(props.get("model_path") or ""), "rounds": rounds}
     subject = Subject((), (), (), Settings())
-    workloads = request.workloads(split=False)
+    workloads = request.workloads(split=False, thinks=can_think(str(props.get("chat_template") or "")))
     job = make_job(
         "bench",
         request,
@@ -148,7 +152,7 @@ def prepare_url_bench(url: str, api_key: str | None, request: Request, rounds: i
 
 
 def prepare_ablation(typed: Typed, request: Request) -> Job:
-    workloads = request.workloads(split=True)
+    workloads = request.workloads(split=True, thinks=typed.thinks)
     return make_job(
         "ablate",
         request,
@@ -156,15 +160,21 @@ def prepare_ablation(typed: Typed, request: Request) -> Job:
         _subject([typed]),
         this_machine(request),
         workloads,
-        lambda profile: Ablation(typed, profile),
-        reused_prompts(workloads),
+        lambda header: Ablation(typed, header.profile),
     )
 
 
-def reused_prompts(workloads: Workloads) -> list[Finding]:
-    if workloads.holds_out:
+def _few_prompts(request: Request) -> list[Finding]:
+    count, fix = len(request.own_prompts), f"Give {ENOUGH_PROMPTS} or more, of every kind that you send."
+    if not 0 < count < ENOUGH_PROMPTS:
         return []
-    message = (
-        "There are too few prompts to keep some for confirmation, so the gain holds for these prompts only."
-    )
-    return [Finding("few-prompts", "note", message, "Give at least six, and twenty or more if you can.")]
+    if count == 1:
+        message = "With a single prompt, a gain holds for that prompt only."
+    elif not request.workloads(split=True).holds_out:
+        message = (
+            f"{count} prompts are too few to keep some for confirmation, so a gain may not hold on others."
+        )
+    else:
+        message = f"With only {count} prompts, the interval is wide wherever the gain differs between them."
+        return [Finding("few-prompts", "note", message, fix)]
+    return [Finding("few-prompts", "warning", message, fix)]

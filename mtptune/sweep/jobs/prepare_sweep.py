@@ -1,5 +1,8 @@
 """From the options of `mtptune sweep` to a job."""
 
+from dataclasses import replace
+from functools import partial
+
 from mtptune.check.user_command import Typed
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
@@ -8,18 +11,21 @@ from mtptune.flags.commands.argv import joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.roles import is_about_speed
+from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.tables.catalogue import role_of
 from mtptune.flags.tables.settings import CHANGES_OUTPUT, TABLE, Settings
+from mtptune.model.chat_template import can_think
 from mtptune.probe.profile import Profile
 from mtptune.probe.profile_files import load_profile
 from mtptune.sweep.jobs.host_setup import Site, read_site
 from mtptune.sweep.jobs.job import Job
-from mtptune.sweep.jobs.prepare import Subject, make_job, reused_prompts
+from mtptune.sweep.jobs.prepare import Subject, make_job
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.measure.config import as_typed
 from mtptune.sweep.measure.plan import Strategy
 from mtptune.sweep.measure.session import Limits
+from mtptune.sweep.runs.header import Header
 from mtptune.sweep.samples.sample import BASELINE
 from mtptune.sweep.steps.seeds import seeds
 from mtptune.sweep.steps.space import Space
@@ -32,7 +38,7 @@ from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
 def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = None) -> Job:
     """For this machine, or for the one that `site` describes."""
     usual = drafter_placement.WORKLOADS if options.compare_drafter else WORKLOADS
-    workloads = request.workloads(split=not options.compare_drafter, usual=usual)
+    request.workloads(split=True)  # bad prompts are refused before anything slow
     shared = load_profile(options.shared, TABLE) if options.shared else None
     site = site or read_site(options, request)
     typed, here = site.typed, site.machine.profile
@@ -47,14 +53,16 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
             return Grid(space, options.grid_values, options.crowds)
         return Search(space, request.objective, starts, options.crowds)
 
-    def planned_for(profile: Profile) -> Strategy:
-        return planned if profile == here else strategy(_space(site, _capped(profile, request.limits), fixed))
+    def planned_for(header: Header) -> Strategy:
+        if header.method == 1:
+            return strategy(_space(site, _capped(header.profile, request.limits), fixed, adds_jinja=False))
+        is_here = header.profile == here
+        return strategy(first if is_here else _space(site, _capped(header.profile, request.limits), fixed))
 
     first = _space(site, _capped(here, request.limits), fixed)
     request.check_room(first.context_tokens)
     _check_runnable(first)
-    planned = strategy(first)
-    planned.plan()  # refuses what it cannot do
+    strategy(first).plan()  # refuses what it cannot do
     asked = {
         "set": fixed.given(),
         "baseline": str(typed.command) if typed else None,
@@ -63,18 +71,24 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
         "concurrency": list(options.crowds),
     }
     plain = first.plain(site.engines[0])
-    subject = Subject(site.builds, [site.model], [site.draft], plain, [typed] if typed else [])
-    findings += [] if options.compare_drafter else reused_prompts(workloads)
+    subject = Subject(site.builds, [site.model], site.drafts, plain, [typed] if typed else [])
+    thinks = can_think(site.model.chat_template) and False not in (fixed.thinking, fixed.jinja)
+    workloads = request.workloads(split=not options.compare_drafter, usual=usual, thinks=thinks)
+    if typed and first.baseline.command != typed.command:
+        message = "--jinja was added to the baseline, as to its rivals: without it this build refuses tools."
+        findings.append(Finding("jinja-added", "note", message, "--set jinja=off leaves it out."))
     findings += _smaller_context(first, typed)
     return make_job(options.kind, request, asked, subject, site.machine, workloads, planned_for, findings)
 
 
-def _space(site: Site, profile: Profile, fixed: Settings) -> Space:
+def _space(site: Site, profile: Profile, fixed: Settings, *, adds_jinja: bool = True) -> Space:
+    space = partial(Space, site.model, site.drafts, profile, site.engines, fixed, adds_jinja=adds_jinja)
     if not (typed := site.typed):
-        return Space(site.model, site.draft, profile, site.engines, fixed)
-    baseline = as_typed(typed, BASELINE, "your baseline")
+        return space()
+    if adds_jinja and fixed.jinja is None and needs_jinja(Candidate(typed.setup(), typed.settings)):
+        typed = replace(typed, command=replace(typed.command, args=(*typed.command.args, "--jinja")))
     pinning = read_settings(typed.command, typed.engine.caps).prefix
-    return Space(site.model, site.draft, profile, site.engines, fixed, baseline, typed.command.env, pinning)
+    return space(as_typed(typed, BASELINE, "your baseline"), typed.command.env, pinning)
 
 
 def _inherited(typed: Typed) -> Settings:

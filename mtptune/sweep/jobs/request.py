@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from mtptune.sweep.measure.session import Limits
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
 from mtptune.sweep.workloads.prompt_file import read_prompts
-from mtptune.sweep.workloads.prompt_sets import BuiltIn, Own, Prompt, Workloads
+from mtptune.sweep.workloads.prompt_sets import REASONING, BuiltIn, Own, Prompt, WithReasoning, Workloads
 
 LONGEST_CHARS_PER_TOKEN = 8  # twice the usual, so that no prompt that fits is refused
 
@@ -37,10 +37,18 @@ class Request:
             )
         return [p for p in prompts if not self.workload_names or p.workload in self.workload_names]
 
-    def workloads(self, *, split: bool, usual: tuple[str, ...] = WORKLOADS) -> Workloads:
+    def workloads(
+        self, *, split: bool, usual: tuple[str, ...] = WORKLOADS, thinks: bool = False
+    ) -> Workloads:
+        names = tuple(dict.fromkeys(self.workload_names)) or usual
+        answers = Own(self.own_prompts, split=split) if self.own_prompts else BuiltIn(names)
+        return WithReasoning(answers) if thinks else answers
+
+    def first_workloads(self, today: Workloads) -> Workloads:
+        """What a run of method 1 was asking, in place of `today`."""
         if self.own_prompts:
-            return Own(self.own_prompts, split=split)
-        return BuiltIn(tuple(dict.fromkeys(self.workload_names)) or usual)
+            return Own(self.own_prompts, split=today.holds_out, in_file_order=True)
+        return BuiltIn(tuple(name for name in today.names if name != REASONING))
 
     def check_room(self, context_tokens: int) -> None:
         """Refuse a run in which even the shortest prompt cannot fit. The server has the exact count."""
@@ -53,7 +61,10 @@ class Request:
 
     def to_json(self) -> dict[str, Any]:
         """The prompts count by their content: the file may move, or be saved in another encoding."""
-        content = json.dumps([asdict(prompt) for prompt in self.own_prompts], sort_keys=True)
+        kept = ("id", "workload", "messages", "sampling", "fill_tokens")  # stored runs were hashed with these
+        content = json.dumps(
+            [{key: getattr(p, key) for key in kept} for p in self.own_prompts], sort_keys=True
+        )
         digest = hashlib.sha256(content.encode()).hexdigest()[:12]
         return {
             "objective": self.objective.value,

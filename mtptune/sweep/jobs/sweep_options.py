@@ -17,7 +17,7 @@ class SweepOptions:
     """Raises InputError for options that cannot go together."""
 
     model: Path | None
-    draft: Path | None = None
+    drafts: Sequence[Path] = ()
     engines: Sequence[str] = ()
     fixed: Settings = field(default_factory=Settings)
     baseline: str | None = None
@@ -34,6 +34,7 @@ class SweepOptions:
             "--baseline": self.baseline,
             "--concurrency": self.crowds,
             "a second --engine": self.engines[1:],
+            "a second --draft": self.drafts[1:],
         }
         clashes = [
             ("--compare-drafter", name) for name, value in given.items() if value and self.compare_drafter

@@ -5,9 +5,12 @@ from typing import Any
 
 from mtptune.check.user_command import Typed
 from mtptune.core.units import shown
+from mtptune.flags.commands.argv import split_flags
 from mtptune.flags.commands.command import Command
+from mtptune.flags.tables.catalogue import role_of
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
+from mtptune.model.chat_template import takes_tools
 from mtptune.sweep.samples.sample import Sample
 from mtptune.sweep.workloads.prompt_sets import Prompt
 
@@ -24,6 +27,7 @@ class Config:
     # it is timed as it is, and the report says what did not take effect.
     under_test: frozenset[str] = field(default=frozenset(), compare=False)
     obstacle: str | None = field(default=None, compare=False)  # why it is not worth launching
+    has_tools: bool = field(default=False, compare=False)  # its model's template takes them
 
     @property
     def engine_name(self) -> str:
@@ -42,7 +46,8 @@ class Config:
 
 
 def as_typed(typed: Typed, name: str, label: str) -> Config:
-    return Config(name, label, typed.engine, typed.command, typed.settings, str(typed.model.path))
+    model, tools = str(typed.model.path), takes_tools(typed.model.chat_template)
+    return Config(name, label, typed.engine, typed.command, typed.settings, model, has_tools=tools)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Trial:
     config: Config
     asks: tuple[Ask, ...]
     concurrency: int = 1
+    checks_chat: bool = False
 
     @property
     def key(self) -> str:
@@ -71,3 +77,14 @@ def differences(settings: Settings, other: Settings) -> dict[str, Any]:
 
 def describe(values: dict[str, Any]) -> str:
     return " ".join(f"{name}={shown(value)}" for name, value in values.items())
+
+
+def differ_in_drafting_alone(one: Config, other: Config) -> bool:
+    if not (one.command and other.command and one.engine) or one.engine != other.engine:
+        return False
+    mine, theirs = (
+        {group for group in split_flags(command.args, one.engine.caps) if role_of(group[0]) != "drafting"}
+        for command in (one.command, other.command)
+    )
+    around = (one.command.prefix, one.command.env) == (other.command.prefix, other.command.env)
+    return around and mine == theirs and one.command != other.command

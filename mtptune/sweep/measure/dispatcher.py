@@ -1,4 +1,8 @@
-"""Getting trials launched, on one host or several, and storing each sample as it comes."""
+"""Getting trials launched, on one host or several, and storing each sample as it comes.
+
+A first failure is stored as a mishap. The witness, a configuration that has worked, is then launched as a
+control, and the trial after it. Only a second failure, with the control working in between, counts.
+"""
 
 import threading
 import time
@@ -10,12 +14,18 @@ from datetime import UTC, datetime
 from operator import attrgetter
 from typing import Protocol
 
+from mtptune.core.awake import awake_s
+from mtptune.core.errors import MtptuneError
 from mtptune.core.findings import Finding
-from mtptune.sweep.measure.config import Ask, Trial
+from mtptune.sweep.measure.config import Ask, Config, Trial
 from mtptune.sweep.measure.runner import Runner, Waits
-from mtptune.sweep.samples.sample import Sample, grouped, known
+from mtptune.sweep.samples.sample import CONTROL, SLEPT, Sample, grouped, known
 
 Heat = Sequence[Trial]  # trials that will be compared, and so must run on one host
+
+
+# Before each launch of a control, while it fails; a remount or a restart may take a minute; a guess.
+CONTROL_WAITS_S = (0, 3, 10, 45)
 
 
 class HostLostError(Exception):
@@ -41,6 +51,7 @@ class Orders:
     begin_within_s: float  # and no heat is begun after this
     lent: Callable[[Trial], Sequence[Sample]]  # earlier answers that serve this trial too
     announce: Callable[[Trial, int, str | None], None]
+    witness: Config | None  # until there is one, no failure can be confirmed
 
 
 class Launcher:
@@ -54,8 +65,12 @@ class Launcher:
         self.stored: dict[str, list[Sample]] = defaultdict(list, grouped(earlier, attrgetter("trial")))
         self._where, self._append, self._pause_s = where, append, pause_s
         self._launch = max((s.launch or 0 for own in self.stored.values() for s in own), default=0)
-        self._mark_s = time.monotonic()
+        self._mark_s = awake_s()
         self._lock = threading.RLock()
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for own in self.stored.values() for sample in own]
 
     @property
     def is_shared(self) -> bool:
@@ -63,7 +78,7 @@ class Launcher:
 
     def store(self, trial: Trial, sample: Sample, launch: int | None = None, host: str | None = None) -> None:
         with self._lock:
-            now_s = time.monotonic()
+            now_s = awake_s()
             update = {
                 "launch": launch,
                 "host": host,
@@ -91,13 +106,46 @@ class Launcher:
     def launch(
         self, trial: Trial, host: str | None, runner: Runner, orders: Orders, in_time: Callable[[], bool]
     ) -> None:
+        stored = self.stored[trial.key]
+        has_failed = any(sample.is_mishap and sample.reason != SLEPT for sample in stored)
+        if has_failed and orders.witness:
+            self._control(trial, orders.witness, host, runner, orders)
+        self._run(trial, trial, host, runner, orders, in_time, is_final=has_failed and bool(orders.witness))
+
+    def _control(
+        self, trial: Trial, witness: Config, host: str | None, runner: Runner, orders: Orders
+    ) -> None:
+        control = Trial(CONTROL, 0, witness, ())
+        for wait_s in CONTROL_WAITS_S:
+            time.sleep(wait_s)
+            self._run(control, trial, host, runner, orders, lambda: True, is_final=False)
+            if (last := self.stored[trial.key][-1]).reason == CONTROL:
+                return
+        raise MtptuneError(
+            f"'{witness.label}' worked before and now keeps failing, so the run has stopped. {last.cause}",
+            "Nothing was held against any setting. Once that is mended, the same command resumes.",
+        )
+
+    def _run(
+        self,
+        trial: Trial,
+        stored_with: Trial,
+        host: str | None,
+        runner: Runner,
+        orders: Orders,
+        in_time: Callable[[], bool],
+        *,
+        is_final: bool,
+    ) -> None:
         def record(sample: Sample) -> bool:
-            self.store(trial, sample, number, host)
+            if sample.status == "failed" and not is_final:
+                sample = sample.model_copy(update={"status": "void"})
+            self.store(stored_with, sample, number, host)
             return in_time()
 
         with self._lock:
+            orders.announce(trial, self._launch + 1, host)
             self._launch = number = self._launch + 1
-            orders.announce(trial, number, host)
         time.sleep(self._pause_s)
         runner.run(trial, number, orders.waits, record)
 
@@ -116,8 +164,11 @@ class _Batch:
             return self._spent_s() < self.orders.left_s
 
         for trial in heat:
-            if (asks := self._lacking(trial, host)) and in_time():
+            while (asks := self._lacking(trial, host)) and in_time():
                 self.launcher.launch(replace(trial, asks=asks), host, runner, self.orders, in_time)
+                last = self.launcher.stored[trial.key][-1]
+                if not last.is_mishap or not (self.orders.witness or last.reason == SLEPT):
+                    break
 
     def share_out(self, hosts: Hosts) -> None:
         """One heat at a time on each host. A heat whose host is lost begins again on another."""
@@ -156,7 +207,11 @@ class _Batch:
         answers = self._answers(trial)
         if any(sample.status in ("failed", "skipped") for sample in answers):
             return ()
-        done = {(sample.config, sample.prompt) for sample in answers if sample.host == host}
+        done = {
+            (sample.config, sample.prompt)
+            for sample in answers
+            if sample.host == host and not sample.is_mishap
+        }
         return tuple(ask for ask in trial.asks if (ask.config.id, ask.prompt.id) not in done)
 
     def _is_whole(self, heat: Heat) -> bool:

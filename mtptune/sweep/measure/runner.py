@@ -7,21 +7,26 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from mtptune.core.awake import naps
 from mtptune.flags.tables.drafters import STEADY_KINDS
-from mtptune.launch.logs.failure import ServerError
+from mtptune.launch.logs.failure import REFUSED, ServerError
 from mtptune.launch.process.resource_monitor import Sampler, Usage
-from mtptune.launch.server.client import Client
+from mtptune.launch.server.chat_check import refused_chats
+from mtptune.launch.server.client import Client, Rendered
 from mtptune.launch.server.completion import Completion
 from mtptune.launch.server.server import Server
+from mtptune.model.chat_template import part_of
 from mtptune.sweep.measure.config import Ask, Config, Trial
+from mtptune.sweep.measure.identities import Identities
 from mtptune.sweep.runs.folder import log_name
-from mtptune.sweep.samples.sample import Sample
+from mtptune.sweep.samples.sample import CONTROL, SLEPT, Sample
 from mtptune.sweep.samples.validity import FEWEST_TOKENS, TEXT_KEPT_CHARS, Flaw, flaw
 from mtptune.sweep.workloads.prompt_sets import Prompt, asking
 from mtptune.sweep.workloads.sampling import GREEDY
 
 SEED = 1  # any fixed one will do
 SPARE_TOKENS = 80  # room in the context for the longest draft
+CHAT_TOKENS = 500  # of a short request with a tool, in a wordy template; a guess
 SLOWNESS = 8  # a silence is a hang when it lasts this many times what the slowest prefill would need; a guess
 
 WARM_UP = Prompt(
@@ -33,6 +38,7 @@ WARM_UP = Prompt(
     ),
 )
 
+Tokenized = dict[tuple[str, str], Rendered]  # by model and prompt
 # Stores a sample, and says whether there is time for another.
 Record = Callable[[Sample], bool]
 
@@ -61,7 +67,8 @@ class ServerRunner:
     sampling: Mapping[str, Any]
     remote: Client | None = None
     # Engines apply chat templates differently, so the first to see a prompt tokenizes it for all.
-    tokenized: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+    tokenized: Tokenized = field(default_factory=dict)
+    identities: Identities = field(default_factory=Identities)
     _server: Server | None = None
 
     def log_path(self, launch: int) -> Path:
@@ -73,7 +80,9 @@ class ServerRunner:
             self._server.stop()
 
     def run(self, trial: Trial, launch: int, waits: Waits, record: Record) -> None:
-        config, server, visit = trial.config, None, None
+        config, server, visit, naps_before = trial.config, None, None, naps()
+        if config.command:
+            self.identities.check(config.command)
         # The pool closes last: its threads end only once the server has.
         with ThreadPoolExecutor(trial.concurrency) as pool, ExitStack() as stack:
             try:
@@ -86,12 +95,25 @@ class ServerRunner:
                 sampler = stack.enter_context(Sampler(server.pid)) if server else None
                 visit = _Visit(self, trial, waits, client, server, sampler, pool)
                 visit.send_all(record)
+            except _SleptError:
+                record(_slept(config))
             except ServerError as error:
+                if naps() != naps_before:
+                    record(_slept(config))
+                    return
                 failure = server.explain(error) if server else error.failure
                 ask = visit and visit.current
                 where = {"workload": ask.prompt.workload, "prompt": ask.prompt.id} if ask else {}
                 cause = f"{failure.cause} {failure.fix}"
                 record(config.sample(status="failed", reason=failure.kind, cause=cause, **where))
+
+
+class _SleptError(Exception):
+    """The process has seen the prompt, so it takes a new launch to ask again."""
+
+
+def _slept(config: Config) -> Sample:
+    return config.sample(status="void", reason=SLEPT, cause="The machine was suspended during the launch.")
 
 
 @dataclass
@@ -108,9 +130,12 @@ class _Visit:
     current: Ask | None = None
     context_tokens: int | None = None
     unmet: dict[str, str] = field(default_factory=dict)
+    refused_chats: dict[str, str] | None = None
 
     def send_all(self, record: Record) -> None:
         self._warm_up()
+        if not self.trial.asks:
+            record(self.trial.config.sample(status="void", reason=CONTROL, cause="It still works."))
         asks, width = self.trial.asks, self.trial.concurrency
         for start in range(0, len(asks), width):
             self.current = asks[start]
@@ -124,12 +149,32 @@ class _Visit:
         self.context_tokens = self.client.context_size()
         self._complete(Ask(config, WARM_UP))
         if self.server:
+            if self.trial.checks_chat:
+                stall_s = self.waits.for_prompt(CHAT_TOKENS)
+                self.refused_chats = refused_chats(self.client, with_tools=config.has_tools, stall_s=stall_s)
             self.server.draft_ms()
             missed = [effect for effect in self.server.effects(config.settings) if effect.in_effect is False]
             # Whether anything is drafted depends on the prompt, so that is judged request by request.
             self.unmet = {effect.setting: effect.evidence for effect in missed if effect.setting != "spec"}
 
     def _send(self, asks: Sequence[Ask]) -> list[Sample]:
+        """A request that a sound server turns down costs only that prompt."""
+        naps_before = naps()
+        try:
+            samples = self._time(asks)
+        except ServerError as error:
+            is_refusal = error.failure.code == REFUSED
+            failure = self.server.explain(error) if self.server and is_refusal else error.failure
+            if failure.code != REFUSED or failure.kind == "crash" or asks[0].prompt.fill_tokens or asks[1:]:
+                raise
+            samples = [
+                self._void(asks[0], "too_long" if failure.kind == "context_full" else REFUSED, error.cause)
+            ]
+        if naps() != naps_before:
+            raise _SleptError
+        return samples
+
+    def _time(self, asks: Sequence[Ask]) -> list[Sample]:
         sent = [ask for ask in asks if self._fits(ask)]
         samples = [self._too_long(ask) for ask in asks if ask not in sent]
         if not sent:
@@ -150,11 +195,14 @@ class _Visit:
     def _sampling(self, prompt: Prompt) -> dict[str, Any]:
         return {"seed": SEED, **GREEDY, **self.runner.sampling, **prompt.sampling}
 
-    def _tokens(self, ask: Ask) -> list[int]:
+    def _rendered(self, ask: Ask) -> Rendered:
         prompt, key = ask.prompt, (ask.config.model, ask.prompt.id)
         if key not in self.runner.tokenized:
-            self.runner.tokenized[key] = self.client.prompt_tokens(prompt.messages)
-        tokens = self.runner.tokenized[key]
+            self.runner.tokenized[key] = self.client.render(prompt.messages, thinking=prompt.thinking)
+        return self.runner.tokenized[key]
+
+    def _tokens(self, ask: Ask) -> list[int]:
+        prompt, tokens = ask.prompt, self._rendered(ask).tokens
         if prompt.fill_tokens is None:
             return tokens
         room = min(prompt.fill_tokens, self.context_tokens or prompt.fill_tokens) - FEWEST_TOKENS
@@ -183,10 +231,11 @@ class _Visit:
             f"The prompt's {len(self._tokens(ask))} tokens and the answer do not fit "
             f"a context of {self.context_tokens}."
         )
-        prompt = ask.prompt
-        return ask.config.sample(
-            status="void", reason="too_long", cause=cause, workload=prompt.workload, prompt=prompt.id
-        )
+        return self._void(ask, "too_long", cause)
+
+    def _void(self, ask: Ask, reason: str, cause: str) -> Sample:
+        where = {"workload": ask.prompt.workload, "prompt": ask.prompt.id}
+        return ask.config.sample(status="void", reason=reason, cause=cause, **where)
 
     def _unmet(self, config: Config) -> dict[str, str]:
         silent = set(config.settings.stages) & set(STEADY_KINDS) and self.client.drafted == 0
@@ -207,6 +256,9 @@ class _Visit:
             cause=cause,
             workload=ask.prompt.workload,
             prompt=ask.prompt.id,
+            part=part_of(answer.text, starts_inside=self._rendered(ask).in_reasoning),
+            templated=self._rendered(ask).is_templated,
+            refused_chats=self.refused_chats,
             prompt_tokens=answer.prompt_tokens,
             tokens=answer.tokens,
             decode_tps=answer.decode_tps or None,

@@ -7,19 +7,32 @@ hosts work the same way: they fill the store with the trials that the strategy e
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from operator import attrgetter
 from statistics import fmean
 
 from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress, silent
 from mtptune.core.units import clock
-from mtptune.sweep.measure.config import Ask, Config, Trial
+from mtptune.flags.tables.settings import CHANGES_TEXT
+from mtptune.launch.logs.failure import REFUSED
+from mtptune.sweep.measure.config import Ask, Config, Trial, differences
 from mtptune.sweep.measure.dispatcher import Heat, Hosts, Launcher, Orders
 from mtptune.sweep.measure.known_failures import Lessons
 from mtptune.sweep.measure.runner import Runner, Waits
 from mtptune.sweep.samples.objective import Metric
-from mtptune.sweep.samples.sample import CONFIRM, CONTEXT, Sample, known
+from mtptune.sweep.samples.sample import (
+    CONFIRM,
+    CONTEXT,
+    CONTROL,
+    REFUSALS,
+    SLEPT,
+    Sample,
+    chat_refusals,
+    grouped,
+    known,
+)
 from mtptune.sweep.samples.validity import diverges_early
 from mtptune.sweep.workloads.prompt_sets import Prompt, Workloads
 
@@ -27,10 +40,11 @@ FIRST_WAIT_S = 600.0  # before anything is known about this model's pace; a gues
 SHORTEST_FLOOR_S, LONGEST_FLOOR_S = 20, 60  # of a wait, otherwise a tenth of the budget; guesses
 LOAD_MARGIN, ANSWER_MARGIN = 5, 2  # times the slowest load so far; guesses
 UNTRIED_MARGIN = 1.25  # an untried configuration may be slower than those tried; a guess
+MOST_MISHAPS = 3  # of one configuration, before they are taken to be its own; a guess
 DIVERGED_SHARE = 0.75  # one early fork can be a near tie between two tokens; a guess
 DIVERGED_LEAST = 3  # one launch's prompts
 
-_STAGE_WORDS = {CONTEXT: "full context", "lengths": "draft lengths"}
+_STAGE_WORDS = {CONTEXT: "full context", "lengths": "draft lengths", CONTROL: "control after a failure"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,10 @@ class Limits:
     pause_s: float = 0
     vram_mib: float | None = None
     ram_mib: float | None = None
+
+
+class NotStoredError(Exception):
+    """A replay has reached a trial that was never launched."""
 
 
 class Session:
@@ -68,6 +86,9 @@ class Session:
         self._out: set[str] = set()
         self._yardstick: Config | None = None
         self._screens: set[str] = set()
+        self._witness: Config | None = None
+        self.set_aside: dict[str, tuple[Prompt, str]] = {}  # by id, each with the cause
+        self.only_replays = False
 
     @property
     def left_s(self) -> float:
@@ -86,7 +107,22 @@ class Session:
 
     def rely_on(self, baseline: Config) -> None:
         """From now on a failure of the baseline costs a round, but does not end the comparison."""
-        self._yardstick = baseline
+        self._yardstick = self._witness = baseline
+
+    def witness(self, config: Config) -> None:
+        """While `config` works, a failure that repeats is the failing configuration's own."""
+        self._witness = config
+
+    def confirm_stage(self, *rivals: Config) -> str:
+        """Other rivals meet the baseline anew; the same ones go on where they stopped."""
+        met = grouped(self._launcher.samples, attrgetter("stage"))
+        allowed = {config.id for config in (*rivals, self._yardstick) if config}
+        stages = (f"{CONFIRM}-{number}" if number > 1 else CONFIRM for number in count(1))
+        return next(stage for stage in stages if {s.config for s in met.get(stage, ())} <= allowed)
+
+    def raise_budget(self, budget_s: float) -> None:
+        self.limits = replace(self.limits, budget_s=budget_s)
+        self.findings = [finding for finding in self.findings if finding.id == "baseline-failed"]
 
     def cost_s(self, config: Config | None = None) -> float:
         """The expected time of one ordinary launch."""
@@ -100,12 +136,13 @@ class Session:
         fresh = stage.startswith(CONFIRM)
         key = ("screen", 0) if stage in self._screens and round_ == 0 else (stage, round_)
         index = self._sets[fresh].setdefault(key, len(self._sets[fresh]))
-        return self.workloads.prompts(index, fresh=fresh)
+        return self.workloads.prompts(index, fresh=fresh, aside=self.set_aside)
 
     def trial(self, stage: str, round_: int, config: Config, only: Sequence[str] = ()) -> Trial:
         """One launch on the round's prompts, or on those of the workloads in `only`."""
         prompts = [p for p in self.prompts(stage, round_) if not only or p.workload in only]
-        return Trial(stage, round_, config, tuple(Ask(config, prompt) for prompt in prompts))
+        asks = tuple(Ask(config, prompt) for prompt in prompts)
+        return Trial(stage, round_, config, asks, checks_chat=stage.startswith(CONFIRM) and round_ == 0)
 
     def is_paid_for(self, stage: str, round_: int, config: Config) -> bool:
         trial = self.trial(stage, round_, config)
@@ -122,16 +159,17 @@ class Session:
         trial = self.trial(stage, round_, config, only)
         is_new = trial.key not in self._taken
         samples = self.run(trial)
-        launches, rest = divmod(len(known(samples, "tokens")), len(trial.asks))
-        if is_new and not only and launches and not rest:
+        while trial != (trial := self.trial(stage, round_, config, only)):  # others stand in for refused ones
+            samples = self.run(trial)
+        launches, rest = divmod(len(known(samples, "tokens")), len(trial.asks) or 1)
+        if is_new and not only and launches and not rest and not any(s.is_mishap for s in samples):
             self._costs_s[config].append(sum(known(samples, "seconds")) / launches)
         return samples
 
     def run(self, trial: Trial) -> list[Sample]:
-        if trial.key in self._taken:
-            return self._taken[trial.key]
-        if self.is_out(trial.config) or self.left_s <= 0:
-            return []
+        is_new = trial.key not in self._taken
+        if self.is_out(trial.config) or self.left_s <= 0 or not trial.asks:
+            return self._taken.get(trial.key, [])
         if not self._launcher.stored[trial.key] and (why := self._hindrance(trial)):
             reason = "cannot_run" if trial.config.obstacle else "ruled_out"
             self._launcher.store(trial, trial.config.sample(status="skipped", reason=reason, cause=why))
@@ -139,12 +177,15 @@ class Session:
             self._complete([[trial]], self.left_s)
         self._take(trial)
         self._judge(trial)
-        self.launches_left -= 1
+        self.launches_left -= is_new
         return self._taken[trial.key]
 
     def check_text(self, config: Config, reference: Config) -> None:
         """Disqualify `config` if its greedy answers keep parting from the reference's at their very start."""
-        if (config.model, config.settings.kv_type) != (reference.model, reference.settings.kv_type):
+        if (
+            config.model != reference.model
+            or CHANGES_TEXT & differences(config.settings, reference.settings).keys()
+        ):
             return
         question = attrgetter("prompt", "prompt_tokens")
         mine, theirs = (
@@ -159,6 +200,18 @@ class Session:
                 f"at their start: {text[:30]!r} for {other[:30]!r}."
             )
             self._disqualify(config, "diverged", cause)
+
+    def check_service(self, config: Config, baseline: Config) -> None:
+        """Disqualify `config` if it turns down a kind of request, or a prompt, that the baseline answers."""
+        mine, theirs = (chat_refusals(self.of(one)) for one in (config, baseline))
+        if lacking := [name for name in mine if name not in theirs]:
+            self._disqualify(config, "chat_refused", f"It does not answer {lacking[0]}. {mine[lacking[0]]}")
+        answered = {sample.prompt for sample in self.of(baseline) if sample.tokens}
+        refused = [s for s in self.of(config) if s.reason == REFUSED and s.prompt in answered]
+        if len({sample.launch for sample in refused}) > 1:
+            self._disqualify(
+                config, REFUSED, f"It turns down prompts that the baseline answers. {refused[0].cause}"
+            )
 
     def _lent(self, config: Config, stage: str) -> list[Sample]:
         """Its answers to the screen's prompts in other stages, as if they had been given in this one."""
@@ -185,9 +238,8 @@ class Session:
         keys = {trial.key for heat in heats for trial in heat}
         counted_s = sum(sample.seconds for key in keys for sample in self._taken.get(key, ()))
         left_s, begin_within_s = self.left_s + counted_s, begin_within_s + counted_s
-        self._launcher.complete(
-            heats, Orders(self._waits(), left_s, begin_within_s, self._lent_to, self._show)
-        )
+        orders = Orders(self._waits(), left_s, begin_within_s, self._lent_to, self._show, self._witness)
+        self._launcher.complete(heats, orders)
         for trial in (trial for heat in heats for trial in heat if trial.key in self._taken):
             self._take(trial)
 
@@ -200,6 +252,13 @@ class Session:
             self.spent_s += sample.seconds
             if sample.config != trial.config.id:
                 continue
+            if (
+                sample.reason in REFUSALS
+                and sample.status == "void"
+                and self._yardstick in (None, trial.config)
+            ):
+                asked = (ask.prompt for ask in trial.asks if ask.prompt.id == sample.prompt)
+                self.set_aside |= {prompt.id: (prompt, sample.cause or "") for prompt in asked}
             if sample.status in ("failed", "skipped") and trial.config == self._yardstick:
                 continue
             self._lessons.learn(trial.config, sample)
@@ -207,7 +266,13 @@ class Session:
                 self._out.add(sample.config)
 
     def _judge(self, trial: Trial) -> None:
-        samples = self._taken[trial.key]
+        samples = [s for s in self._taken[trial.key] if not s.is_mishap and s.reason != CONTROL]
+        upsets = {s.trial for s in self.of(trial.config) if s.is_mishap and s.reason != SLEPT}
+        if len(upsets) >= MOST_MISHAPS and trial.config != self._witness and self._witness:
+            cause = (
+                f"It failed in {len(upsets)} separate trials, though each time it worked when tried again."
+            )
+            self._disqualify(trial.config, "unreliable", cause)
         nonsense = [sample for sample in samples if sample.reason == "garbage"]
         if len(nonsense) > len(samples) / 2:
             self._disqualify(trial.config, "garbage", str(nonsense[0].cause))
@@ -241,6 +306,8 @@ class Session:
         return Waits(load_s, answer_s, min(prefill_tps))
 
     def _show(self, trial: Trial, launch: int, host: str | None) -> None:
+        if self.only_replays:
+            raise NotStoredError
         left_s = min(self.left_s, max(1, self.launches_left) * self.cost_s() / UNTRIED_MARGIN)
         what = trial.stage.partition("-")[0]
         what = _STAGE_WORDS.get(what, what)

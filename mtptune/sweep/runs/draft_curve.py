@@ -30,7 +30,8 @@ class PassCost:
 def curves(samples: Iterable[Sample]) -> list[Curve]:
     timed = [sample for sample in samples if sample.timed and sample.decode_tps]
     found = []
-    for (engine, spec), family in grouped(timed, lambda s: (s.engine, _spec(s))).items():
+    families = grouped(timed, lambda s: (s.engine, _spec(s), s.settings.get("draft_model")))
+    for (engine, spec, _), family in families.items():
         if spec == "none":
             continue
         # Other settings move the speed too, so only the most measured combination of them is used.
@@ -159,6 +160,7 @@ def _curve(samples: list[Sample], plain_tps: float | None, cost: PassCost | None
     return Curve(
         engine=samples[0].engine,
         spec=_spec(samples[0]),
+        draft_model=samples[0].settings.get("draft_model"),
         workload=samples[0].workload or "",
         plain_decode_tps=plain_tps,
         acceptance=acceptance(samples),

@@ -9,6 +9,10 @@ from mtptune.probe.match import differences
 from mtptune.probe.profile import Profile
 from mtptune.sweep.runs.result import Kind, Record
 
+# 1: prompts in the file's order, no --jinja, and no workload for reasoning. A run keeps the one it began
+# with.
+METHOD = 2
+
 
 class Header(Record):
     format: Literal["mtptune-run/1"] = "mtptune-run/1"
@@ -20,15 +24,33 @@ class Header(Record):
     models: list[dict[str, Any]] = Field([])  # role (model or draft), path, name, and the model's identity
     environment: dict[str, str] = Field({})  # inherited variables that change an engine's speed
     ceiling_tps: float | None = None  # estimated from memory bandwidth, without speculation
+    method: int = 1
+    earlier_budgets_s: list[float] = Field([])  # before each time that it was raised
+
+    @property
+    def budget_s(self) -> float:
+        return float(self.request.get("budget_s") or 0)
+
+    def with_budget(self, budget_s: float) -> "Header":
+        request, earlier = self.request | {"budget_s": budget_s}, [*self.earlier_budgets_s, self.budget_s]
+        return self.model_copy(update={"request": request, "earlier_budgets_s": earlier})
 
     def changes_since(self, stored: "Header") -> list[str]:
         """Why samples taken under `stored` cannot be mixed with new ones."""
         if self.kind != stored.kind:
             return [f"it holds a run of kind '{stored.kind}', not '{self.kind}'"]
+        asked: dict[str, Any] = self.request | (
+            {"budget_s": stored.budget_s} if self.budget_s > stored.budget_s else {}
+        )
+        before = stored.request
+        if stored.method == 1 and before.get("baseline"):
+            # Some flags that rivals took from the baseline as `extra` have become settings.
+            named = {name: value for name, value in before["set"].items() if name != "extra"}
+            before, asked = before | {"set": named}, asked | {"set": {n: asked["set"].get(n) for n in named}}
         return [
             *_changed_files("model", stored.models, self.models),
             *_changed_files("build", stored.engines, self.engines),
-            *_changed_values(stored.request, self.request),
+            *_changed_values(before, asked),
             *_changed_values(stored.environment, self.environment),
             *differences(stored.profile, self.profile),
         ]

@@ -11,6 +11,9 @@ from mtptune.sweep.samples.stats import Estimate
 Kind = Literal["search", "grid", "drafter", "bench", "ablate"]
 
 
+VAGUE_RATIO = 4  # of an interval's ends: from half as fast to twice as fast
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -21,6 +24,12 @@ class Gain(Record):
     gain: float | None = None
     gain_low: float | None = None
     gain_high: float | None = None
+
+    @property
+    def is_vague(self) -> bool:
+        """The interval holds 1, and is too wide to say anything else."""
+        low, high = self.gain_low, self.gain_high
+        return low is not None and high is not None and low <= 1 <= high and high > VAGUE_RATIO * low
 
 
 def gain_fields(estimate: Estimate | None) -> dict[str, Any]:
@@ -61,7 +70,7 @@ class Change(Gain):
     """A change that the search tried. These few launches steer the search; they are not confirmed."""
 
     change: str
-    verdict: str  # helps, hurts, no_difference, failed, or unconfirmed where there is no interval
+    verdict: str  # helps, hurts, no_difference, no_effect, failed, or unconfirmed where there is no interval
     rounds: int = 0
 
 
@@ -93,6 +102,11 @@ class Curve(Record):
     by_position: list[float] | None  # the share of drafts still accepted at position 1, 2, ...
     measured: list[Point]
     predicted: list[Point]
+    draft_model: str | None = None  # where several were compared
+
+    @property
+    def drafter(self) -> str:
+        return f"{self.spec} ({self.draft_model})" if self.draft_model else self.spec
 
 
 class Crowd(Gain):
@@ -132,3 +146,9 @@ class Result(Record):
     launches: int = 0
     seconds: float = 0
     findings: list[Finding] = []
+
+    @property
+    def cut_short(self) -> str | None:
+        """Why keeping the baseline would not mean that nothing is faster."""
+        by_id = {finding.id: finding.message for finding in self.findings}
+        return by_id.get("nothing-timed") or by_id.get("speculation-untried") or by_id.get("budget-too-small")

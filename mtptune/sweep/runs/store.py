@@ -75,8 +75,11 @@ def _settle_header(folder: Path, header: Header) -> Header:
     if changes := header.changes_since(stored):
         raise InputError(
             f"Cannot resume the run in {folder}: {'; '.join(changes)}.",
-            "Repeat the original command, or choose a new folder with -o.",
+            "Repeat the original command, whose --budget may grow, or choose a new folder with -o.",
         )
+    if header.budget_s > stored.budget_s:
+        stored = stored.with_budget(header.budget_s)
+        write_atomic(folder / HEADER, to_json(stored, indent=2))
     # The stored profile, so that a change in free memory does not change the plan halfway.
     return stored
 

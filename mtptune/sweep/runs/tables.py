@@ -13,7 +13,7 @@ from mtptune.sweep.runs.result import Speeds
 from mtptune.sweep.runs.summary import speed_fields
 from mtptune.sweep.samples.sample import Sample, grouped
 
-_NESTED = {"settings", "argv", "env", "by_position", "unmet", "text_start"}
+_NESTED = {"settings", "argv", "env", "by_position", "unmet", "text_start", "refused_chats"}
 _SAMPLE_COLUMNS = [name for name in Sample.model_fields if name not in _NESTED]
 _SUMMARY_COLUMNS = ["config", "label", "engine", "workload", "status", "cause", "launches", "samples"]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

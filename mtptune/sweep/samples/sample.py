@@ -2,19 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from mtptune.launch.logs.failure import Kind
 
 Key = TypeVar("Key")
 Positive = Annotated[float, Field(ge=1e-9, le=1e12)]
 
-# void: answered, but not fit to time. failed: counts against its configuration. skipped: never launched.
+# void: says nothing of its configuration. failed: counts against it. skipped: never launched.
 Status = Literal["ok", "void", "failed", "skipped"]
 
 BASELINE = "baseline"
 CONFIRM = "confirm"
 CONTEXT = "context"
+CONTROL = "control"  # the reason of an untimed answer that shows that the baseline still works
+SLEPT = "slept"
+REFUSALS = ("refused", "too_long")  # reasons that may be the prompt's fault
+_MISHAPS = (SLEPT, *get_args(Kind))
 
 
 class Sample(BaseModel):
@@ -34,6 +40,8 @@ class Sample(BaseModel):
     trial: str = ""  # the launch as the strategy asked for it; a resumed trial spans two launches
     prompt: str | None = None
     concurrency: int = 1
+    part: str | None = None  # what was timed: answer, reasoning or both
+    templated: bool | None = None
     prompt_tokens: int | None = None
     tokens: int | None = None
     decode_tps: Positive | None = None
@@ -58,11 +66,22 @@ class Sample(BaseModel):
     by_position: list[tuple[int, int]] | None = None  # drafted and accepted, from the first draft token on
     unmet: list[str] = []  # settings that were asked for and seen not to be in effect
     text_start: str | None = None
+    refused_chats: dict[str, str] | None = None  # by kind of request; None where they were not tried
 
     @property
     def timed(self) -> bool:
         """Whether this is an ordinary, valid timing of its configuration."""
         return self.status == "ok" and self.concurrency == 1 and self.stage != CONTEXT
+
+    @property
+    def is_mishap(self) -> bool:
+        """A failure that has not repeated while the baseline worked."""
+        return self.status == "void" and self.reason in _MISHAPS
+
+    @property
+    def is_unfit(self) -> bool:
+        """An answer to a prompt that could not be timed."""
+        return self.status == "void" and not self.is_mishap and self.reason != CONTROL
 
     @property
     def decode_ms(self) -> float | None:
@@ -83,3 +102,7 @@ def known(samples: Iterable[Sample], measure: str) -> list[float]:
 def acceptance(samples: list[Sample]) -> float | None:
     drafted = sum(known(samples, "drafted"))
     return sum(known(samples, "accepted")) / drafted if drafted else None
+
+
+def chat_refusals(samples: Iterable[Sample]) -> dict[str, str]:
+    return {name: cause for sample in samples for name, cause in (sample.refused_chats or {}).items()}

@@ -1,9 +1,9 @@
 """Ratios with intervals. The launch is the unit of replication, and the arithmetic is in logarithms."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean
 
@@ -11,6 +11,9 @@ from mtptune.sweep.samples.sample import Sample, grouped, known
 
 Measure = Callable[[Sample], float | None]
 Cells = Mapping[tuple[str, str], Sequence[float]]  # logarithms by launch and workload
+
+Pairs = Sequence[tuple[Sample, float]]  # each with its log ratio
+Spread = tuple[float, int] | None  # a variance and its degrees of freedom; None from a single prompt
 
 TAIL = 0.025  # each side of a 95% interval
 CLEAR_OF_ONE = 1.005  # an interval must lie beyond this, so that it does not even round to 1.00
@@ -32,6 +35,9 @@ class Estimate:
     logs: tuple[float, ...]
     # The squared spread of one logarithm and its degrees of freedom, where others lend theirs.
     pooled: tuple[float, int] | None = None
+    # The variance of the mean that launches cannot show, because they repeat prompts; and its freedom.
+    from_prompts: tuple[float, int] = (0, 1)
+    least_variance: float = 0  # of the mean: what the prompts alone cause, however alike the rounds look
 
     @property
     def mean(self) -> float:
@@ -52,7 +58,13 @@ class Estimate:
         variance, freedom = self.pooled or (self.squares / max(own_freedom, 1), own_freedom)
         if freedom < 1:
             return None
-        half = min(t_value(freedom, tail) * math.sqrt(variance / len(self.logs)), WIDEST_LOG)
+        variance /= len(self.logs)
+        if self.from_prompts[0]:
+            parts = ((variance, freedom), self.from_prompts)
+            variance += self.from_prompts[0]
+            freedom = max(1, int(variance**2 / sum(v**2 / n for v, n in parts)))  # Satterthwaite's
+        least = t_value(self.from_prompts[1], tail) * math.sqrt(self.least_variance)
+        half = min(max(least, t_value(freedom, tail) * math.sqrt(variance)), WIDEST_LOG)
         return math.exp(self.mean - half), math.exp(self.mean + half)
 
     def verdict(self, tail: float = TAIL) -> str:
@@ -101,12 +113,75 @@ def level(samples: Iterable[Sample], measure: Measure) -> Estimate | None:
 
 def ratio(samples: Iterable[Sample], against: Iterable[Sample], measure: Measure) -> Estimate | None:
     """One configuration over another, on the prompts that both answered in one round on one host."""
+    return _ratio(_pairs(samples, against, measure))
+
+
+def gain_on_new_prompts(
+    samples: Iterable[Sample], against: Iterable[Sample], measure: Measure, spread: Spread
+) -> Estimate | None:
+    """A ratio whose interval also allows for the luck of which prompts were asked.
+
+    Rounds that each have prompts of their own show that luck already. What they cannot show grows with how
+    much more a prompt weighs in the mean than its single answers do.
+    """
+    pairs = _pairs(samples, against, measure)
+    estimate = _ratio(pairs)
+    if estimate is None or len(estimate.logs) < 2 or not spread:
+        return estimate
+    answers = Counter(sample.workload for sample, _ in pairs)
+    repeats = Counter((sample.workload, sample.prompt) for sample, _ in pairs)
+    weights = [(n / (answers[workload] * len(answers)), n) for (workload, _), n in repeats.items()]
+    rounds, (variance, freedom) = len(estimate.logs), spread
+    unseen = sum(weight**2 * (1 - 1 / n) for weight, n in weights) * rounds / (rounds - 1)
+    least = variance * sum(weight**2 for weight, _ in weights)
+    return replace(estimate, from_prompts=(variance * unseen, freedom), least_variance=least)
+
+
+def prompt_spread(
+    samples: Iterable[Sample], against: Iterable[Sample], measure: Measure, workload: str | None = None
+) -> Spread:
+    """How much the ratio of two configurations differs between prompts of one workload.
+
+    Where no workload has two prompts, the difference between workloads has to stand in.
+    """
+    mine, theirs = (
+        {key: fmean(logs) for key, own in grouped(side, _question).items() if (logs := _logs(own, measure))}
+        for side in (samples, against)
+    )
+    gains = defaultdict(list)
+    for key in filter(theirs.__contains__, mine):
+        gains[key[0]].append(mine[key] - theirs[key])
+    own = [logs for name, logs in gains.items() if name == workload]
+    for groups in (own, gains.values(), [[log for logs in gains.values() for log in logs]]):
+        variance, freedom = pool(Estimate(tuple(logs)) for logs in groups if logs)
+        if freedom:
+            return variance, freedom
+    return None
+
+
+def _question(sample: Sample) -> tuple[str | None, str | None]:
+    return sample.workload, sample.prompt
+
+
+def _logs(samples: Iterable[Sample], measure: Measure) -> list[float]:
+    return [math.log(value) for sample in samples if sample.timed and (value := measure(sample))]
+
+
+def _pairs(samples: Iterable[Sample], against: Iterable[Sample], measure: Measure) -> Pairs:
     others = {(s.stage, s.round, s.prompt, s.host): measure(s) for s in against if s.status == "ok"}
+    return [
+        (sample, math.log(value / other))
+        for sample in samples
+        if (other := others.get((sample.stage, sample.round, sample.prompt, sample.host)))
+        and sample.status == "ok"
+        and (value := measure(sample))
+    ]
+
+
+def _ratio(pairs: Pairs) -> Estimate | None:
     cells = defaultdict(list)
-    for sample in samples:
-        other = others.get((sample.stage, sample.round, sample.prompt, sample.host))
-        if other and sample.status == "ok" and (value := measure(sample)):
-            cells[f"{sample.stage}/{sample.round}", sample.workload or ""].append(math.log(value / other))
+    for sample, log in pairs:
+        cells[f"{sample.stage}/{sample.round}", sample.workload or ""].append(log)
     return _mix(cells)
 
 
@@ -144,3 +219,7 @@ def _mix(cells: Cells) -> Estimate | None:
     scores = [fmean(offset) for offset in offsets.values()]
     shift = fmean(means.values()) - fmean(scores)
     return Estimate(tuple(score + shift for score in scores))
+
+
+def drafted_any(samples: Iterable[Sample]) -> bool:
+    return any(sample.drafted for sample in samples if sample.timed)

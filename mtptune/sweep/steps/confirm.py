@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtptune.core.findings import Finding
-from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.config import Config, differ_in_drafting_alone
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.result import Entry
 from mtptune.sweep.runs.summary import entry
 from mtptune.sweep.samples.sample import CONFIRM, Sample
-from mtptune.sweep.samples.stats import TAIL, Estimate, ratio
+from mtptune.sweep.samples.stats import TAIL, Estimate, drafted_any, gain_on_new_prompts, prompt_spread
 
 FEWEST_ROUNDS = 2  # one round gives no interval
 # With no overall winner, each workload is one more chance of a false claim, so they share this risk.
@@ -38,7 +38,15 @@ class Confirmation:
     def gain(
         self, config: Config, workload: str | None = None, over: Config | None = None
     ) -> Estimate | None:
-        return ratio(self.samples(config, workload), self.samples(over or self.baseline), self.session.metric)
+        other, metric = over or self.baseline, self.session.metric
+        # The search's prompts are no evidence of the gain, but they are of how much prompts differ.
+        spread = prompt_spread(self.session.of(config), self.session.of(other), metric, workload)
+        return gain_on_new_prompts(self.samples(config, workload), self.samples(other), metric, spread)
+
+    def does_the_same(self, config: Config, other: Config, workload: str | None) -> bool:
+        """They differ in speculation alone, and neither drafted: any gain between them is luck."""
+        drafted = any(drafted_any(self.samples(one, workload)) for one in (config, other))
+        return not drafted and differ_in_drafting_alone(config, other)
 
     def entry(self, config: Config, workload: str | None = None) -> Entry:
         earlier = [s for s in self.session.of(config) if workload in (None, s.workload)]
@@ -61,7 +69,9 @@ class Confirmation:
             tail = WORKLOAD_RISK / len(self.session.workloads.names) / max(1, len(contest))
         gains = {config: self.gain(config, workload, over=holder) for config in contest}
         faster = {
-            config: gain.mean for config, gain in gains.items() if gain and gain.verdict(tail) == "faster"
+            config: gain.mean
+            for config, gain in gains.items()
+            if gain and gain.verdict(tail) == "faster" and not self.does_the_same(config, holder, workload)
         }
         return max(faster, key=lambda config: faster[config], default=holder)
 
@@ -113,6 +123,7 @@ def confirm(
         for config, only in order(index):
             session.measure(stage, index, config, only)
         for config in fit:
+            session.check_service(config, baseline)
             if config.under_test:
                 session.check_text(config, baseline)
     session.launches_left = after
@@ -126,5 +137,5 @@ def _warn_if_short(confirmation: Confirmation) -> None:
     gains = [confirmation.gain(config) for config in confirmation.rivals if not session.is_out(config)]
     if session.left_s <= 0 and any(gain is None or gain.interval() is None for gain in gains):
         message = "The budget ran out before two rounds of confirmation, so no gain can be claimed."
-        fix = "Run again in a new folder with a larger --budget or fewer --tokens."
+        fix = "Repeat the command with a larger --budget, and it carries on."
         session.findings.append(Finding("budget-too-small", "warning", message, fix))

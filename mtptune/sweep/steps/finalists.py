@@ -67,11 +67,8 @@ def conclude(
     waiting = [
         config for config in dict.fromkeys(finalists) if config != baseline and not session.is_out(config)
     ]
-    for attempt, finalist in enumerate(waiting):
-        if (
-            sum(sample.stage == CONTEXT and sample.status != "skipped" for sample in session.samples)
-            >= MOST_FINALISTS
-        ):
+    for finalist in waiting:
+        if sum(s.stage == CONTEXT and s.status == "failed" for s in session.samples) >= MOST_FINALISTS:
             break
         spare_s = session.left_s - USUAL_ROUNDS * round_cost_s(session, baseline, {finalist: EVERY_WORKLOAD})
         allowed_s = max(spare_s - keep_s, full_context.reserve_s(session, finalist, context_tokens))
@@ -81,7 +78,7 @@ def conclude(
         if not survived:
             continue
         rivals = _affordable(session, baseline, finalist, for_workloads, keep_s)
-        stage = f"{CONFIRM}-{attempt + 1}" if outcome.rivals else CONFIRM
+        stage = session.confirm_stage(*rivals)
         outcome = _confirm_enough(session, stage, baseline, finalist, rivals, keep_s)
         if rounds := _second_look(outcome, finalist):
             outcome = confirm(session, baseline, rivals, rounds, stage=stage, keep_s=keep_s)

@@ -5,7 +5,7 @@ import math
 from mtptune.core.findings import Finding
 from mtptune.sweep.measure.config import Ask, Config, Trial
 from mtptune.sweep.measure.session import Session
-from mtptune.sweep.samples.sample import CONTEXT, known
+from mtptune.sweep.samples.sample import CONTEXT, Sample, known
 from mtptune.sweep.workloads.builtin.prompts import filler_text
 from mtptune.sweep.workloads.prompt_sets import Prompt, asking
 
@@ -27,6 +27,8 @@ def reserve_s(session: Session, config: Config, context_tokens: int) -> float:
 
 def survives(session: Session, config: Config, context_tokens: int, *, within_s: float) -> bool:
     """Send the longest prompt that the context holds, or that `within_s` allows."""
+    if any(sample.prompt == f"{CONTEXT}-{context_tokens}" for sample in _passed(session, config)):
+        return True
     tokens = context_tokens
     while tokens > SHORTEST_TOKENS and expected_s(session, config, tokens) > within_s:
         tokens = max(SHORTEST_TOKENS, tokens * 7 // 8)
@@ -36,9 +38,12 @@ def survives(session: Session, config: Config, context_tokens: int, *, within_s:
     return not session.is_out(config) and all(sample.status != "failed" for sample in samples)
 
 
+def _passed(session: Session, config: Config) -> list[Sample]:
+    return [sample for sample in session.of(config, CONTEXT) if sample.status == "ok"]
+
+
 def tested_tokens(session: Session, config: Config) -> int | None:
-    passed = [sample for sample in session.of(config, CONTEXT) if sample.status == "ok"]
-    return max((sample.prompt_tokens or 0 for sample in passed), default=None)
+    return max((sample.prompt_tokens or 0 for sample in _passed(session, config)), default=None)
 
 
 def shortfall(session: Session, config: Config, context_tokens: int) -> Finding | None:
@@ -48,7 +53,7 @@ def shortfall(session: Session, config: Config, context_tokens: int) -> Finding 
         message = f"'{config.label}' failed on a prompt that nearly fills its context: {failed[0].cause}"
         return Finding("context-failed", "warning", message, "Sweep again with a smaller --set ctx=N.")
     tokens = tested_tokens(session, config)
-    if tokens and samples[0].prompt == f"{CONTEXT}-{context_tokens}":
+    if any(sample.prompt == f"{CONTEXT}-{context_tokens}" for sample in _passed(session, config)):
         return None
     tried = f"only {tokens:,} tokens" if tokens else "no prompt near the limit"
     message = (

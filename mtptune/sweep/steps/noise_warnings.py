@@ -8,7 +8,6 @@ from statistics import median
 
 from mtptune.core.findings import Finding, Severity
 from mtptune.flags.tables.drafters import STEADY_KINDS
-from mtptune.sweep.runs.result import Result
 from mtptune.sweep.samples.sample import Sample, grouped, known
 from mtptune.sweep.samples.stats import jitter, level
 from mtptune.sweep.steps.race import NOISY_JITTER
@@ -20,10 +19,10 @@ DRIFT_RATIO = 1.08  # twice a quiet machine's noise
 VOID_SHARE = 0.25  # of the answers; a guess
 MANY_DRAFTS = 200  # enough to judge a drafter by; a guess
 DEAD_ACCEPTANCE = 0.03  # far below any working drafter; a guess
-SLOWER_START = 1.2  # a guess at what is felt
 
 _VOID_FIXES = {
     "too_short": "Use prompts that draw longer answers.",
+    "refused": "Correct the prompts that the server refuses.",
     "loop": "Lower --tokens, or give your own sampling settings with --sampling.",
     "too_long": "Raise the context, or shorten the prompts.",
 }
@@ -36,6 +35,7 @@ def doubts(samples: list[Sample], machine_threads: int | None) -> list[Finding]:
         _drift(timed),
         _noise(timed),
         _voids(samples),
+        _mishaps(samples),
         _unmet(timed),
         _dead(timed),
     )
@@ -83,14 +83,26 @@ def _noise(timed: list[Sample]) -> Iterator[Finding]:
 
 
 def _voids(samples: list[Sample]) -> Iterator[Finding]:
-    answered = [sample for sample in samples if sample.status in ("ok", "void")]
-    voids = [sample for sample in answered if sample.status == "void"]
+    answered = [sample for sample in samples if sample.timed or sample.is_unfit]
+    voids = [sample for sample in answered if sample.is_unfit]
     if len(voids) > VOID_SHARE * len(answered):
         reason = Counter(sample.reason for sample in voids).most_common(1)[0][0]
         cause = next(sample.cause for sample in voids if sample.reason == reason)
         message = f"{len(voids)} of {len(answered)} answers could not be timed. Most often: {cause}"
         severity: Severity = "error" if len(voids) == len(answered) else "warning"
         yield Finding("void-samples", severity, message, _VOID_FIXES.get(reason or ""))
+
+
+def _mishaps(samples: list[Sample]) -> Iterator[Finding]:
+    repeated = {sample.trial for sample in samples if sample.status == "failed"}
+    recovered = {sample.trial for sample in samples if sample.status == "ok"} - repeated
+    if passing := [sample for sample in samples if sample.is_mishap and sample.trial in recovered]:
+        first = passing[0]
+        message = (
+            f"{len(passing)} of the launches went wrong and worked when tried again, so no setting is "
+            f"blamed. The first was '{first.label}': {first.cause}"
+        )
+        yield Finding("passing-fault", "note", message)
 
 
 def _unmet(timed: list[Sample]) -> Iterator[Finding]:
@@ -108,14 +120,3 @@ def _dead(timed: list[Sample]) -> Iterator[Finding]:
                 f"With spec={spec}, {accepted:.0f} of {drafted:.0f} drafts were accepted: that is a fault."
             )
             yield Finding("drafts-rejected", "warning", message, "Try another drafter or a newer build.")
-
-
-def trade_offs(result: Result) -> list[Finding]:
-    """A drafter has to read the prompt too, and a winner on decode speed can hide that."""
-    best_ms, baseline_ms = result.best.ttft_ms, result.baseline.ttft_ms
-    if not best_ms or not baseline_ms or best_ms < SLOWER_START * baseline_ms:
-        return []
-    message = (
-        f"The winner takes {best_ms / baseline_ms:.2f} times as long as the baseline to its first token."
-    )
-    return [Finding("slower-first-token", "note", message, "--objective latency weighs both.")]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from mtptune.flags.tables.settings import SPEC_SETTINGS
-from mtptune.sweep.measure.config import Config, differences
+from mtptune.sweep.measure.config import Config, differ_in_drafting_alone, differences
 from mtptune.sweep.measure.session import Session
-from mtptune.sweep.samples.stats import Estimate, Measure, jitter, pool, ratio, without_luck
+from mtptune.sweep.samples.stats import Estimate, Measure, drafted_any, jitter, pool, ratio, without_luck
 
 # The spread of a paired log ratio that is assumed until the race has measured its own. Speculation's
 # is larger because its gain changes from prompt to prompt.
@@ -42,6 +42,11 @@ class Standings:
             metric = without_luck(own, theirs, metric)
         return ratio([s for s in own if workload in (None, s.workload)], theirs, metric)
 
+    def is_idle(self, config: Config) -> bool:
+        """It only changes speculation, and nothing was drafted on either side."""
+        samples = [s for one in (config, self.reference) for s in self.session.of(one, self.stage)]
+        return not drafted_any(samples) and differ_in_drafting_alone(config, self.reference)
+
     def gains(self) -> dict[Config, Estimate]:
         """Of the rivals that are still fit to win."""
         fit = (config for config in self.rivals if not self.session.is_out(config))
@@ -56,6 +61,7 @@ class Standings:
         """Best first, the reference among them. A rival is marked down by half its error."""
         gains, noise = self.gains(), self.noise()
         scores = {c: gains[c].mean - 0.5 * noise / math.sqrt(len(gains[c].logs)) for c in group if c in gains}
+        scores = {config: 0 if self.is_idle(config) else score for config, score in scores.items()}
         if not self.session.is_out(self.reference):
             scores[self.reference] = INDIFFERENCE / 3
         return sorted(scores, key=lambda config: -scores[config])
@@ -122,7 +128,7 @@ def race(
         if index:
             random.Random(f"{stage}/{index}").shuffle(order)
         # A later round is run whole or not at all; the first needs room for one rival.
-        needed = [c for c in (order if index else order[:2]) if index or not session.of(c, stage)]
+        needed = [c for c in (order if index else order[:2]) if not session.is_paid_for(stage, index, c)]
         begun = not index and any(sample.trial.startswith(f"{stage}/") for sample in session.of(reference))
         is_late = needed and session.spent_s + sum(map(session.cost_s, needed)) > until_s
         if not field or index >= most or (is_late and not begun):

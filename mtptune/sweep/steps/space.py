@@ -3,8 +3,10 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from mtptune.core.errors import InputError, suggest
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import joined, split_flags
 from mtptune.flags.commands.command import Command
@@ -17,6 +19,7 @@ from mtptune.flags.tables.drafters import NGRAM
 from mtptune.flags.tables.setting import Need
 from mtptune.flags.tables.settings import Settings, needing
 from mtptune.launch.builds.engine import Engine
+from mtptune.model.chat_template import takes_tools
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
 from mtptune.sweep.measure.config import Config, describe, differences
@@ -26,13 +29,14 @@ from mtptune.sweep.samples.sample import BASELINE
 @dataclass
 class Space:
     model: ModelInfo
-    draft: ModelInfo | None
+    drafts: Sequence[ModelInfo]
     profile: Profile
     engines: Sequence[Engine]
     fixed: Settings
     typed_baseline: Config | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     prefix: tuple[str, ...] = ()  # the baseline's pinning, where no setting expresses it
+    adds_jinja: bool = True
     _known: dict[str, Config] = field(default_factory=dict)
     _built: dict[tuple[str, Settings], Config] = field(default_factory=dict)
     _proposals: dict[tuple[str, Settings], Settings] = field(default_factory=dict)
@@ -40,7 +44,9 @@ class Space:
     def __post_init__(self) -> None:
         # One context for all, so that nothing wins, or fits, by reading less.
         self.fixed = self.fixed.replace(ctx=self.proposed(self.engines[0]).ctx)
-        defaults = self._build(self.engines[0], self.fixed)
+        defaults = self._build(
+            self.engines[0], self.fixed.replace(jinja=self.proposed(self.engines[0]).jinja)
+        )
         self.baseline = self.typed_baseline or replace(
             defaults, id=BASELINE, label="engine defaults", under_test=frozenset(), obstacle=None
         )
@@ -52,11 +58,29 @@ class Space:
         assert self.fixed.ctx is not None
         return self.fixed.ctx // (self.fixed.slots or 1)
 
-    def setup(self, engine: Engine) -> Setup:
-        return Setup(engine.caps, self.model, self.profile, self.draft, self.env)
+    @cached_property
+    def draft_names(self) -> dict[str | None, ModelInfo]:
+        """By the value of `draft_model`, which a lone drafter does without."""
+        names = [draft.path.name for draft in self.drafts]
+        if len(names) == 1 and self.is_free("draft_model"):
+            return {None: self.drafts[0]}
+        return {
+            name if names.count(name) == 1 else str(d.path): d
+            for name, d in zip(names, self.drafts, strict=True)
+        }
+
+    def setup(self, engine: Engine, draft_model: str | None = None) -> Setup:
+        known = self.draft_names
+        if draft_model is not None and draft_model not in known:
+            fix = (
+                suggest(draft_model, filter(None, known)) if len(known) > 1 else "Give several with --draft."
+            )
+            raise InputError(f"draft_model={draft_model} is not one of the drafters.", fix)
+        draft = known.get(draft_model) or next(iter(self.drafts), None)
+        return Setup(engine.caps, self.model, self.profile, draft, self.env)
 
     def candidate(self, config: Config) -> Candidate:
-        return Candidate(self.setup(engine_of(config)), config.settings)
+        return Candidate(self.setup(engine_of(config), config.settings.draft_model), config.settings)
 
     def is_free(self, name: str) -> bool:
         return name not in self.fixed.given()
@@ -67,7 +91,8 @@ class Space:
 
     def around(self, engine: Engine, fixed: Settings) -> Settings:
         if (key := (engine.name, fixed)) not in self._proposals:
-            self._proposals[key] = build(self.setup(engine), fixed).settings
+            settings = build(self.setup(engine, fixed.draft_model), fixed).settings
+            self._proposals[key] = settings if self.adds_jinja else settings.replace(jinja=fixed.jinja)
         return self._proposals[key]
 
     def plain(self, engine: Engine) -> Settings:
@@ -90,8 +115,11 @@ class Space:
     def with_speculation(self, config: Config, spec: str | None, **changes: Any) -> Config:
         """`config` with another kind of speculation, and the room that the proposal makes for its drafter."""
         engine = engine_of(config)
-        wanted = self.proposed(engine, spec=spec or "none")
-        present = self.proposed(engine, spec=config.settings.spec or "none")
+        draft_model = changes.get("draft_model", config.settings.draft_model)
+        wanted = self.proposed(engine, spec=spec or "none", draft_model=draft_model)
+        present = self.proposed(
+            engine, spec=config.settings.spec or "none", draft_model=config.settings.draft_model
+        )
         kind = {"spec": spec or "none", "ngram_match": config.settings.ngram_match or wanted.ngram_match}
         changes = differences(wanted, present) | kind | changes
         if wanted.stages != config.settings.stages:  # options for one kind of drafter mean nothing to another
@@ -100,7 +128,7 @@ class Space:
         return self.vary(config, **changes)
 
     def _build(self, engine: Engine, settings: Settings, label: str | None = None) -> Config:
-        candidate = Candidate(self.setup(engine), settings)
+        candidate = Candidate(self.setup(engine, settings.draft_model), settings)
         rendered = candidate.render(str(engine.path))
         own: Command = rendered.command
         command = replace(own, env=self.env, prefix=own.prefix or self.prefix)
@@ -117,6 +145,7 @@ class Space:
             settings=settings,
             model=str(self.model.path),
             under_test=frozenset({"spec", *changed}),
+            has_tools=takes_tools(self.model.chat_template),
             obstacle=refused[0] if refused else self._obstacle(engine, candidate),
         )
 

@@ -13,7 +13,7 @@ from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.result import FlagWorth, Result, gain_fields
 from mtptune.sweep.samples.sample import BASELINE, CONFIRM, CONTEXT
-from mtptune.sweep.samples.stats import Estimate, pool, ratio
+from mtptune.sweep.samples.stats import Estimate, drafted_any, gain_on_new_prompts, pool, prompt_spread
 from mtptune.sweep.steps import full_context
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, confirm
@@ -122,12 +122,11 @@ class Ablation:
 
     def _worths(self, session: Session) -> dict[Group, Estimate]:
         """The gain from keeping each group, with the spread that like flags share."""
-        whole = session.of(self._without(self.idle), STAGE)
-        gains = {
-            group: gain
-            for group in self.groups.values()
-            if (gain := ratio(whole, session.of(self._without(self.idle | group), STAGE), session.metric))
-        }
+        whole, gains = session.of(self._without(self.idle), STAGE), {}
+        for group in self.groups.values():
+            pair = (whole, session.of(self._without(self.idle | group), STAGE), session.metric)
+            if gain := gain_on_new_prompts(*pair, prompt_spread(*pair)):
+                gains[group] = gain
 
         def drafts(group: Group) -> bool:
             return any(part.drafts for part in group)
@@ -136,7 +135,7 @@ class Ablation:
         spreads = {
             kind: pool(g for group, g in gains.items() if drafts(group) == kind) for kind in (True, False)
         }
-        return {group: Estimate(gain.logs, spreads[drafts(group)]) for group, gain in gains.items()}
+        return {group: replace(gain, pooled=spreads[drafts(group)]) for group, gain in gains.items()}
 
     def _stays(self, session: Session, group: Group, worths: dict[Group, Estimate]) -> bool:
         worth = worths.get(group)
@@ -148,9 +147,9 @@ class Ablation:
         """Two flags that cover for each other each look useless alone, so only the whole can be trusted."""
         whole = working_baseline(session, CONFIRM, [self._without(frozenset())])
         outcome = None
-        for number, gone in enumerate(filter(None, dict.fromkeys(attempts)), 1):
+        for gone in filter(None, dict.fromkeys(attempts)):
             shorter = self._without(gone)
-            stage = CONFIRM if number == 1 else f"{CONFIRM}-{number}"
+            stage = session.confirm_stage(shorter)
             outcome = confirm(session, whole, {shorter: EVERY_WORKLOAD}, CONFIRM_ROUNDS, stage=stage)
             as_fast = outcome.entry(shorter).verdict in ("faster", "no_difference")
             if as_fast and self._holds_context(session, shorter, gone):
@@ -182,6 +181,8 @@ class Ablation:
             )
             return FlagWorth(flag=part.text, verdict="needed", why=f"Without it: {cause}")
         worth = worths.get(group)
+        if worth and part.drafts and not drafted_any(session.samples):
+            return FlagWorth(flag=part.text, verdict="inert", why="Nothing was drafted.", kept=kept)
         others = sorted({other.words[0] for other in group - {part}})
         why = f"Measured together with {', '.join(others)}." if others else ""
         verdict = VERDICTS.get(worth.verdict() if worth else "", "unmeasured")

@@ -1,5 +1,6 @@
 """A grid: every combination that the user listed gets a launch, and those in contention get more."""
 
+import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.result import Result
 from mtptune.sweep.steps import concurrency, finalists, full_context
 from mtptune.sweep.steps.baseline import working_baseline
+from mtptune.sweep.steps.caveats import untried_speculation
 from mtptune.sweep.steps.race import MOST_SURVIVORS, SETTINGS_NOISE, SPECULATION_NOISE, race
 from mtptune.sweep.steps.space import Space, without_idle_drafting
 
 STAGE = "grid"
+MOST_COUNTED = 300  # points; telling which give the same command takes about a second for this many
 
 
 @dataclass
@@ -26,12 +29,18 @@ class Grid:
     values: Mapping[str, Sequence[Any]]
     crowds: Sequence[int] = ()
 
+    @property
+    def _axes(self) -> Mapping[str, Sequence[Any]]:
+        names = list(self.space.draft_names)
+        is_open = len(names) > 1 and self.space.is_free("draft_model")
+        return {"draft_model": names, **self.values} if is_open else self.values
+
     @cached_property
     def configs(self) -> list[Config]:
         """Settings that the grid does not name are the proposal's."""
         configs = []
-        for engine, combination in product(self.space.engines, product(*self.values.values())):
-            point = dict(zip(self.values, combination, strict=True))
+        for engine, combination in product(self.space.engines, product(*self._axes.values())):
+            point = dict(zip(self._axes, combination, strict=True))
             asked = self.space.fixed.replace(**point)
             settings = without_idle_drafting(self.space.around(engine, asked).replace(**point))
             label = describe(
@@ -44,8 +53,12 @@ class Grid:
         return distinct
 
     def plan(self) -> list[Step]:
-        count = len(self.configs)
-        tries = f"the baseline and {count} configurations of {', '.join(self.values)}"
+        points = len(self.space.engines) * math.prod(map(len, self._axes.values()))
+        count = len(self.configs) if points <= MOST_COUNTED else points
+        tries = (
+            f"the baseline and {'up to ' * (points > MOST_COUNTED)}{count} configurations of "
+            f"{', '.join(self._axes)}"
+        )
         again = min(MOST_SURVIVORS, count // 2)
         return [Step(STAGE, tries, 1 + count + again), *finalists.STEPS, *concurrency.plan(self.crowds)]
 
@@ -63,6 +76,7 @@ class Grid:
         if missed := [config for config in self.configs if not session.of(config)]:
             message = f"The budget ended before {len(missed)} of the {len(self.configs)} configurations."
             session.findings.append(Finding("budget-cut-search", "warning", message, "Raise --budget."))
+        session.findings += untried_speculation(session, [config.settings.spec for config in self.configs])
         ranking = standings.ranking(self.configs)
         best_first = [config for config in ranking if config != baseline]
         specialists = finalists.specialists(standings, best_first[0]) if best_first else {}

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ MOST_WORKLOADS = 12  # every launch answers each of them; a guess
 _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 _SEPARATOR = re.compile(r"^[ \t]*---[ \t]*$", re.MULTILINE)
 _GAP = re.compile(r"(?:[\s,\ufeff]|(?:#|//|```)[^\n]*)*")  # also comments and code fences
+_DECODER = json.JSONDecoder(strict=False)
 _SHAPE = 'Write each line as {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 
 
@@ -29,7 +31,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     prompts: dict[str, Prompt] = {}
     for line, item in _json_items(path, text) if is_json else _text_items(text):
         try:
-            prompt = _prompt(f"prompt-{len(prompts) + 1}", item)
+            prompt = replace(_prompt(f"prompt-{len(prompts) + 1}", item), line=line)
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error.cause}", error.fix) from error
         prompts.setdefault(json.dumps(prompt.messages, sort_keys=True), prompt)
@@ -44,26 +46,41 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def _text_items(text: str) -> Iterator[tuple[int, Any]]:
-    parts = _SEPARATOR.split(text) if _SEPARATOR.search(text) else text.split("\n")
-    return ((number, part.strip()) for number, part in enumerate(parts, 1) if part.strip())
+    is_separated = _SEPARATOR.search(text)
+    line = 1
+    for part in _SEPARATOR.split(text) if is_separated else text.split("\n"):
+        if part.strip():
+            yield line + part.count("\n", 0, len(part) - len(part.lstrip())), part.strip()
+        line += part.count("\n") if is_separated else 1
 
 
 def _json_items(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     """One value after another, so that JSONL, an array and pretty-printed objects all read alike."""
-    decoder = json.JSONDecoder(strict=False)
     end, line = 0, 1
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
         line += gap[0].count("\n")
         try:
-            value, end = decoder.raw_decode(text, gap.end())
+            value, end = _DECODER.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
             where = getattr(error, "lineno", line)
             problem = getattr(error, "msg", "too large or too deep")
             raise InputError(f"{path}, line {where}: not valid JSON ({problem}).", _SHAPE) from error
         is_chat = isinstance(value, list) and all(isinstance(one, dict) and "role" in one for one in value)
-        for item in value if isinstance(value, list) and not (value and is_chat) else [value]:
-            yield line, item
+        if isinstance(value, list) and not (value and is_chat):
+            yield from _elements(text, gap.end() + 1, line, len(value))
+        else:
+            yield line, value
         line += text.count("\n", gap.end(), end)
+
+
+def _elements(text: str, end: int, line: int, count: int) -> Iterator[tuple[int, Any]]:
+    """Of an array that is known to be sound, and whose bracket ends at `end`."""
+    for _ in range(count):
+        gap = _GAP.match(text, end)
+        assert gap is not None
+        item, end = _DECODER.raw_decode(text, gap.end())
+        yield line + gap[0].count("\n"), item
+        line += text.count("\n", gap.start(), end)
 
 
 def _prompt(name: str, item: Any) -> Prompt:

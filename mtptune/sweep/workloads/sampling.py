@@ -28,12 +28,13 @@ def sampling_value(key: str, value: Any) -> float | int:
 
 
 def parse_sampling(assignments: Iterable[str]) -> dict[str, float | int]:
-    sampling = {}
+    sampling: dict[str, float | int] = {}
     for assignment in assignments:
         name, _, value = assignment.partition("=")
         key = name.strip().replace("-", "_")
         key = "temperature" if key == "temp" else key
         if key not in KEYS:
             raise InputError(f"There is no sampling setting '{name}'.", suggest(name, KEYS))
-        sampling[key] = sampling_value(key, value)
+        if sampling.setdefault(key, number := sampling_value(key, value)) != number:
+            raise InputError(f"{key} is set twice, to {sampling[key]} and to {number}.", "Keep one of them.")
     return sampling

@@ -17,13 +17,32 @@ HOPELESS_GAIN = 0.9  # a drafter predicted below this on its best workload is no
 
 
 def kinds(space: Space, plain: Config) -> list[str]:
+    return list(dict.fromkeys(kind for name in _drafters(space) for kind in _kinds(space, plain, name)))
+
+
+def _drafters(space: Space) -> list[str | None]:
+    return [space.fixed.draft_model] if space.fixed.draft_model else list(space.draft_names) or [None]
+
+
+def _kinds(space: Space, plain: Config, draft_model: str | None) -> list[str]:
     if not space.is_free("spec"):
         return [space.fixed.spec] if space.fixed.spec and space.fixed.stages else []
-    return spec_kinds(space.setup(engine_of(plain)))
+    return spec_kinds(space.setup(engine_of(plain), draft_model))
+
+
+def _starts(space: Space, plain: Config) -> list[Config]:
+    """Each kind that is not a chain of two others, with each drafter that it can use."""
+    starts = []
+    for name in _drafters(space):
+        allowed = _kinds(space, plain, name)
+        for kind in allowed:
+            if "+" not in kind or kind.rpartition("+")[2] not in allowed:
+                starts.append(space.with_speculation(plain, kind, draft_model=name))
+    return list(dict.fromkeys(starts))
 
 
 def expected_launches(space: Space, plain: Config) -> int:
-    alone = [kind for kind in kinds(space, plain) if "+" not in kind]
+    alone = [start.settings.spec for start in _starts(space, plain) if len(start.settings.stages) == 1]
     ladder = 1 if engine_of(plain).caps.traits.per_request_draft else len(LADDER)
     return sum(ladder + 2 if kind in STEADY_KINDS else 1 for kind in alone)
 
@@ -37,10 +56,8 @@ def rivals(
     """
     allowed = kinds(space, plain)
     firsts, variants, unchained = [], [], []
-    for kind in allowed:
-        if kind.rpartition("+")[2] in allowed and "+" in kind:
-            continue
-        start = space.with_speculation(plain, kind)
+    for start in _starts(space, plain):
+        kind = start.settings.spec
         if kind not in STEADY_KINDS or start.obstacle:
             firsts.append(start)
             continue
@@ -71,13 +88,14 @@ def _climb(session: Session, space: Space, start: Config, until_s: float) -> lis
     rungs = list(dict.fromkeys(space.vary(start, draft_len=k, draft_p_min=p) for k, p in points))
     if len(rungs) < len(LADDER) or session.spent_s + len(LADDER) * session.cost_s() > until_s:
         return [start]
-    stage = f"{STAGE}-{start.settings.spec}"
+    stage = "-".join(filter(None, (STAGE, start.settings.spec, start.settings.draft_model)))
     session.screen(stage)
     # No process may see a prompt twice, so a short prompt file spreads the rungs over more launches.
     width = session.workloads.distinct_sets if shared else 1
     for first in range(0, len(rungs), width):
         batch = rungs[first : first + width]
-        asks = [Ask(rung, p) for i, rung in enumerate(batch) for p in session.prompts(stage, i)]
+        asked = [(p, rung) for i, rung in enumerate(batch) for p in session.prompts(stage, i)]
+        asks = [Ask(rung, p) for n, (p, rung) in enumerate(asked) if p not in dict(asked[:n])]
         # The longest draft, because recurrent models refuse a request for more than the launch allowed.
         launched = max(batch, key=lambda rung: rung.settings.draft_len or 0)
         session.run(Trial(stage, 0, launched, tuple(asks)))
@@ -86,9 +104,8 @@ def _climb(session: Session, space: Space, start: Config, until_s: float) -> lis
 
 def _predicted(session: Session, space: Space, start: Config) -> list[Config]:
     """The best fixed length for the mix, and long drafts that a threshold cuts short."""
-    own = [
-        c for c in curves(session.samples) if (c.engine, c.spec) == (start.engine_name, start.settings.spec)
-    ]
+    wanted = (start.engine_name, start.settings.spec, start.settings.draft_model)
+    own = [c for c in curves(session.samples) if (c.engine, c.spec, c.draft_model) == wanted]
     length = best_length(own)
     if length and max(point.gain for curve in own for point in curve.predicted) < HOPELESS_GAIN:
         return []

@@ -15,6 +15,7 @@ from mtptune.sweep.samples.sample import acceptance
 from mtptune.sweep.samples.stats import Estimate, pool
 from mtptune.sweep.steps import concurrency, finalists, full_context
 from mtptune.sweep.steps.baseline import working_baseline
+from mtptune.sweep.steps.caveats import untried_speculation
 from mtptune.sweep.steps.race import SPECULATION_NOISE, Standings, play_off, race, screen
 from mtptune.sweep.steps.space import Space, engine_of, without_idle_drafting
 from mtptune.sweep.strategies.search import choose_drafter
@@ -75,6 +76,7 @@ class Search:
         enter(SPECULATION)
         speculation = self._race_speculation(session, plain, end_s)
         drafter = self._lead(play_off(speculation, until_s=end_s))
+        session.findings += untried_speculation(session, self._kinds(plain))
         enter(SETTINGS)
         final = self._race_settings(session, drafter, end_s)
         session.launches_left = sum(step.launches for step in concurrency.plan(self.crowds))
@@ -139,7 +141,7 @@ class Search:
         if start.settings.stages:  # "no speculation" may always win
             rivals.insert(0, self.space.with_speculation(start, "none"))
         # One try of each kind is worth more than any other setting, so that may take all the time there is.
-        first_round_s = (1 + len(self._kinds(start))) * session.cost_s()
+        first_round_s = (len(self._kinds(start)) + max(1, len(self.space.drafts))) * session.cost_s()
         race_end_s = min(end_s, max(race_end_s, session.spent_s + first_round_s))
         standings = screen(session, SPECULATION, start, rivals, until_s=race_end_s, noise=SPECULATION_NOISE)
         if any(session.is_out(config) for config in rivals if len(config.settings.stages) > 1):
@@ -214,6 +216,8 @@ class Search:
             words = words if config.engine == reference.engine else f"engine={config.engine_name}"
             if session.is_out(config):
                 self._changes.append(Change(change=words, verdict="failed"))
+            elif standings.gain(config) and standings.is_idle(config):
+                self._changes.append(Change(change=words, verdict="no_effect"))
             elif gain := standings.gain(config):
                 gain = Estimate(gain.logs, shared)
                 verdict = CHANGE_VERDICTS.get(gain.verdict(), gain.verdict())

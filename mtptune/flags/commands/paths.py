@@ -1,0 +1,47 @@
+"""Paths in a command. They are made absolute, so that the command runs from any folder."""
+
+import os
+import re
+from pathlib import Path, PureWindowsPath
+
+from mtptune.flags.commands.argv import Words
+from mtptune.flags.tables.catalogue import canonical
+
+_FILE_FLAGS = frozenset(
+    {
+        "--model", "--model-draft", "--mmproj", "--lora", "--lora-scaled", "--control-vector", "--path",
+        "--control-vector-scaled", "--suffix-corpus", "--lookup-cache-static", "--lookup-cache-dynamic",
+        "--logdir", "--models-preset", "--mcp-servers-config",
+    }
+)  # fmt: skip
+
+
+def names_file(flag: str) -> bool:
+    name = canonical(flag)
+    return name in _FILE_FLAGS or (name.endswith(("-file", "-path", "-dir")) and name != "--hf-file")
+
+
+def with_whole_paths(group: Words) -> Words:
+    if len(group) < 2 or not group[1]:
+        return group
+    flag, value, *rest = group
+    if canonical(flag) == "--draft-params":
+        value = re.sub(r"((?:^| )(?:-m|--model) +)([^\s'\"]+)", lambda m: m[1] + _whole(m[2]), value)
+    elif canonical(flag).startswith(("--lora", "--control-vector")) and names_file(flag):
+        value = ",".join(map(_whole, value.split(",")))
+    elif names_file(flag):
+        value = _whole(value)
+    return (flag, value, *rest)
+
+
+def whole_search_path(name: str, value: str) -> str:
+    """Of a variable such as LD_LIBRARY_PATH."""
+    is_list = name.endswith("PATH") and value
+    return os.pathsep.join(part and _whole(part) for part in value.split(os.pathsep)) if is_list else value
+
+
+def _whole(path: str) -> str:
+    """A folder keeps its last slash, since the engines append to it."""
+    if PureWindowsPath(path).is_absolute():
+        return path
+    return str(Path(os.path.expanduser(path)).absolute()) + os.sep * path.endswith(os.sep)  # noqa: PTH111 (Path's raises)

@@ -1,0 +1,99 @@
+"""What a reader must know beside a run's verdict: what was left untried, and what the winner costs."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from mtptune.core.findings import Finding
+from mtptune.sweep.measure.session import Session
+from mtptune.sweep.runs.output_findings import output_findings
+from mtptune.sweep.runs.result import Entry, Result
+from mtptune.sweep.samples.sample import CONTROL, Sample, chat_refusals
+from mtptune.sweep.samples.stats import drafted_any
+from mtptune.sweep.workloads.prompt_sets import REASONING
+
+SLOWER_START = 1.2  # a guess at what is felt
+MOST_NAMED = 10  # prompts that were set aside
+
+
+def caveats(result: Result, session: Session, prompt_file: Path | None) -> list[Finding]:
+    recommended = {entry.config: entry for entry in (*result.by_workload.values(), result.best)}.values()
+    found = [*_nothing_timed(result, session), *_set_aside(session, prompt_file), *_parts(session.samples)]
+    for entry in recommended:
+        own = [sample for sample in session.samples if sample.config == entry.config]
+        found += [*output_findings(entry, result.baseline), *_chats(entry, own), *_idle(entry, own)]
+    return [*found, *_slower_start(result)]
+
+
+def untried_speculation(session: Session, specs: Iterable[str | None]) -> list[Finding]:
+    tried = {kind for sample in session.samples for kind in str(sample.settings.get("spec")).split("+")}
+    kinds = dict.fromkeys(kind for spec in specs for kind in (spec or "none").split("+") if kind != "none")
+    if not (untried := [kind for kind in kinds if kind not in tried]):
+        return []
+    message = f"The budget ended before speculation ({', '.join(untried)}) was tried."
+    fix = "Repeat the command with a larger --budget, and it carries on."
+    return [Finding("speculation-untried", "warning", message, fix)]
+
+
+def _nothing_timed(result: Result, session: Session) -> Iterator[Finding]:
+    own = [sample for sample in session.samples if sample.config == result.baseline.config]
+    if not any(sample.timed and session.metric(sample) for sample in own):
+        causes = Counter(sample.cause for sample in own if sample.cause and sample.reason != CONTROL)
+        why = causes.most_common(1)[0][0] if causes else "No answer gave the figure that the objective needs."
+        message = f"Nothing could be compared, as no answer of the baseline could be timed. {why}"
+        yield Finding("nothing-timed", "error", message, "Mend that, and start again with another -o.")
+
+
+def _set_aside(session: Session, prompt_file: Path | None) -> Iterator[Finding]:
+    aside = sorted(session.set_aside.values(), key=lambda pair: pair[0].line or 0)
+    for prompt, cause in aside[:MOST_NAMED]:
+        where = f"{prompt_file}, line {prompt.line}" if prompt.line else f"The built-in prompt {prompt.id}"
+        yield Finding("prompt-set-aside", "warning", f"{where} was set aside. {cause}")
+    if more := aside[MOST_NAMED:]:
+        yield Finding(
+            "prompt-set-aside", "warning", f"{len(more)} more were set aside; samples.csv has them."
+        )
+
+
+def _parts(samples: list[Sample]) -> Iterator[Finding]:
+    timed = [sample for sample in samples if sample.timed]
+    if any(sample.templated is False for sample in timed):
+        message = "The server applied no chat template, so the bare text of the prompts was timed."
+        yield Finding("untemplated", "warning", message, "Use a chat model, with --jinja.")
+    answers = [sample for sample in timed if sample.workload != REASONING]
+    if (thoughts := sum(sample.part == "reasoning" for sample in answers)) > len(answers) / 2:
+        message = (
+            f"{thoughts} of {len(answers)} requests were timed inside the model's reasoning, not its answer."
+        )
+        yield Finding("timed-reasoning", "warning", message, "A larger --tokens may reach the answer.")
+    elif len(answers) < len(timed):
+        message = (
+            f"The model thinks first. The workload '{REASONING}' timed its thoughts, and the others its "
+            "answers."
+        )
+        yield Finding(
+            "timed-both-parts", "note", message, "If you run it without thinking: --set thinking=off."
+        )
+
+
+def _chats(entry: Entry, own: list[Sample]) -> Iterator[Finding]:
+    for name, cause in chat_refusals(own).items():
+        fix = "Check the chat template." if "--jinja" in entry.argv else "Add --jinja to the command."
+        yield Finding("chat-refused", "warning", f"'{entry.label}' does not answer {name}. {cause}", fix)
+
+
+def _idle(entry: Entry, own: list[Sample]) -> Iterator[Finding]:
+    if entry.verdict == "faster" and entry.settings.get("spec", "none") != "none" and not drafted_any(own):
+        message = f"'{entry.label}' drafted nothing, so none of its gain is from speculation."
+        yield Finding("gain-not-from-speculation", "warning", message)
+
+
+def _slower_start(result: Result) -> list[Finding]:
+    """A drafter has to read the prompt too, and a winner on decode speed can hide that."""
+    best_ms, baseline_ms = result.best.ttft_ms, result.baseline.ttft_ms
+    if not best_ms or not baseline_ms or best_ms < SLOWER_START * baseline_ms:
+        return []
+    message = (
+        f"The winner takes {best_ms / baseline_ms:.2f} times as long as the baseline to its first token."
+    )
+    return [Finding("slower-first-token", "note", message, "--objective latency weighs both.")]
