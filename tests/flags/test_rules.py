@@ -22,7 +22,7 @@ CPU, GPU, TWO_NODES = machine(), machine(vram_gib=[8]), machine(cores=28, nodes=
 
 
 def found(model=DENSE, profile=CPU, caps=IK, draft=None, **values):
-    settings = Settings(**{"ctx": 4096, "slots": 1} | values)
+    settings = Settings(**{"ctx": 4096, "slots": 1, "jinja": True} | values)
     return {one.finding.id: one.finding for one in judge(candidate(model, settings, profile, caps, draft))}
 
 
@@ -132,14 +132,14 @@ def test_a_quantized_v_cache_without_flash_attention_is_an_error():
     finding = found(None, None, kv_type="q8_0", flash_attn=False)["quantized-v-needs-flash-attn"]
     assert finding.severity == "error" and "not a Python package" in finding.fix
     assert "quantized-v-needs-flash-attn" in found(flash_attn=False, extra=["--cache-type-v", "q4_0"])
-    assert found(kv_type="q8_0") == found(flash_attn=False, extra=["-ctk", "q8_0"]) == {}
+    assert {*found(kv_type="q8_0"), *found(flash_attn=False, extra=["-ctk", "q8_0"])} == {"changes-output"}
 
 
 def test_cache_types_that_a_back_end_lacks_are_named():
     assert "kv-type-aborts" in found(kv_type="q5_1")
     assert "kv-types-differ" in found(profile=GPU, extra=["-ctk", "q8_0"])
     assert "mla-off" in found(model(**MLA_16B), mla=0)
-    assert found(caps=MAINLINE, kv_type="q5_1") == {}
+    assert list(found(caps=MAINLINE, kv_type="q5_1")) == ["changes-output"]
 
 
 def test_repack_beside_a_gpu_is_warned_of():

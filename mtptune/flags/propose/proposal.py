@@ -21,7 +21,6 @@ from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.drafters import KINDS, MTP, NGRAM, kind_of_file
 from mtptune.flags.tables.settings import TABLE, Settings
-from mtptune.model.chat_template import can_think
 from mtptune.model.info import ModelInfo
 
 DEFAULT_CTX = 8192  # enough for a chat, and small beside the weights; a guess
@@ -151,8 +150,10 @@ def _choose_attention(plan: Builder) -> None:
 def _choose_template(plan: Builder) -> None:
     if needs_jinja(plan.candidate):
         plan.choose("jinja", True, "Without it this build refuses tools, and every chat with some models.")
-    if can_think(plan.model.chat_template):
-        plan.leave("thinking", "The model reasons before it answers. --set thinking=off stops that.")
+    else:
+        plan.leave("jinja", "The build applies a chat template without being asked.")
+    if not plan.leave_if_idle("thinking"):
+        plan.leave("thinking", "It changes what the model writes. --set thinking=off skips any reasoning.")
 
 
 def _choose_speculation(plan: Builder) -> None:
@@ -179,6 +180,7 @@ def _choose_speculation(plan: Builder) -> None:
     else:
         why = "N-grams draft text that repeats the context: a gain on edits, little change elsewhere."
         plan.choose("spec", NGRAM.name, why)
+    plan.leave("draft_model", "It names one of the drafters in a sweep that is given several.")
     _choose_draft_length(plan)
     _choose_ngram_match(plan)
 

@@ -11,6 +11,7 @@ from mtptune.flags.tables.settings import TABLE, Settings
 
 FORMAT = "mtptune-grid/1"
 MOST_POINTS = 10_000  # far more than a night can launch
+_CONTEXT_LEAST = TABLE["ctx"].least_tokens  # a round size is a context, but too large for a batch
 _SHAPE = "Write one setting on each line, such as: threads: [4, 8]"
 
 
@@ -58,14 +59,13 @@ def _sizes(text: str, least: int) -> list[str]:
     """A comma parts thousands in 16,384 and in 128,000, but values in 128,256 and 64,512."""
     sizes: list[str] = []
     for piece in text.split(","):
-        if (
-            sizes
-            and re.fullmatch(r"[0-9]{3}", piece.rstrip())
-            and re.fullmatch(r"[0-9,]{1,7}", first := sizes[-1].strip())
-        ):
+        first = sizes[-1].strip() if sizes else ""
+        if re.fullmatch(r"[0-9]{3}", piece.rstrip()) and re.fullmatch(r"[0-9,]{1,7}", first):
             head = int(first.replace(",", ""))
-            is_round = int(f"{head}{piece}") % 1024 == 0 and head <= 2 * least
-            if head < least or "," in first or piece[0] == "0" or is_round:
+            is_round = int(f"{head}{piece}") % 1024 == 0 and (
+                head % 32 or int(piece) % 32 or least >= _CONTEXT_LEAST
+            )
+            if head < least or "," in first or piece[0] == "0" or is_round or int(piece) < least:
                 sizes[-1] += f",{piece}"
                 continue
         sizes.append(piece)

@@ -69,10 +69,6 @@ class Launcher:
         self._lock = threading.RLock()
 
     @property
-    def samples(self) -> list[Sample]:
-        return [sample for own in self.stored.values() for sample in own]
-
-    @property
     def is_shared(self) -> bool:
         return not isinstance(self._where, Runner)
 

@@ -115,7 +115,7 @@ class Session:
 
     def confirm_stage(self, *rivals: Config) -> str:
         """Other rivals meet the baseline anew; the same ones go on where they stopped."""
-        met = grouped(self._launcher.samples, attrgetter("stage"))
+        met = grouped(self.samples, attrgetter("stage"))
         allowed = {config.id for config in (*rivals, self._yardstick) if config}
         stages = (f"{CONFIRM}-{number}" if number > 1 else CONFIRM for number in count(1))
         return next(stage for stage in stages if {s.config for s in met.get(stage, ())} <= allowed)
@@ -123,6 +123,11 @@ class Session:
     def raise_budget(self, budget_s: float) -> None:
         self.limits = replace(self.limits, budget_s=budget_s)
         self.findings = [finding for finding in self.findings if finding.id == "baseline-failed"]
+        # How far a smaller budget's replay gets depends on the store, so it may not keep prompts unsent.
+        sent = {("screen", 0), *((sample.stage, sample.round) for sample in self.samples)}
+        for sets in self._sets.values():
+            while sets and next(reversed(sets)) not in sent:
+                sets.popitem()
 
     def cost_s(self, config: Config | None = None) -> float:
         """The expected time of one ordinary launch."""

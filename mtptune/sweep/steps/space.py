@@ -100,6 +100,8 @@ class Space:
 
     def config(self, engine: Engine, settings: Settings, label: str | None = None) -> Config:
         """The same command is always the same configuration, whichever way the search came to it."""
+        if settings.draft_model is None:
+            settings = settings.model_copy(update={"draft_model": next(iter(self.draft_names), None)})
         if (key := (engine.name, settings)) not in self._built:
             self._built[key] = self._build(engine, without_idle_drafting(settings), label)
         built = self._built[key]
