@@ -40,6 +40,7 @@ def command(
     from mtptune.core.errors import InputError
     from mtptune.deploy.deployment import of_model, of_run
     from mtptune.flags.commands.argv import without_address
+    from mtptune.flags.commands.quoting import for_this_shell
     from mtptune.flags.tables.settings import Settings
     from mtptune.launch.server.serve import check_address, exposure, has_key, serve
 
@@ -63,7 +64,7 @@ def command(
     findings = [*plan.findings, *exposure(host, has_key=has_key(plan.command))]
     print_line(plan.summary, console=err)
     print_findings(findings, console=err)
-    print_line(f"Starting: {without_address(plan.command)}", console=err)
+    print_line(f"Starting: {for_this_shell(without_address(plan.command))}", console=err)
     ended = serve(
         plan.command,
         plan.caps,

@@ -1,7 +1,6 @@
 """The command that a finished run recommends, ready to be exported or launched."""
 
 import os
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from mtptune.flags.capabilities import Capabilities, of_dialect
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.paths import names_file
+from mtptune.flags.commands.quoting import for_this_shell
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.rules.judge import judge
 from mtptune.flags.setup import Setup
@@ -53,9 +53,10 @@ def finished(run: Run) -> Result:
     )
     if (run.folder / RESULT).exists():
         raise InputError(" ".join(run.damage), f"{again}, which writes it again from the samples.")
+    report = for_this_shell(Command("mtptune", ("report", str(run.folder))))
     raise InputError(
         f"The run in {run.folder} has not finished, so it has no winner yet.",
-        f"{again} to resume it; `mtptune report {shlex.quote(str(run.folder))}` shows what it has so far.",
+        f"{again} to resume it; `{report}` shows what it has so far.",
     )
 
 

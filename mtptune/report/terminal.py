@@ -1,6 +1,7 @@
 """A report in the terminal."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from textwrap import wrap
 
@@ -8,6 +9,9 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from mtptune.check.readers.shell import parse_command
+from mtptune.core.errors import InputError
+from mtptune.flags.commands.quoting import for_this_shell
 from mtptune.report import widgets
 from mtptune.report.compose import compose
 from mtptune.report.document import Block, CommandLine, Figure, Notices, Paragraph, Table, Terms
@@ -44,7 +48,7 @@ def _print_block(block: Block, console: Console) -> None:
         case CommandLine(caption, text):
             console.print(_text(f"{caption}:", console))
             # Left for the terminal to wrap, so that it is copied as one line.
-            console.print(Text(_encodable(text, console), style="cyan"), soft_wrap=True)
+            console.print(Text(_encodable(_to_paste(text), console), style="cyan"), soft_wrap=True)
         case Table():
             _print_table(block, console)
         case Terms(items):
@@ -55,6 +59,14 @@ def _print_block(block: Block, console: Console) -> None:
                 for f in findings
             ]
             console.print(widgets.findings_list(safe))
+
+
+def _to_paste(line: str) -> str:
+    """The document is written for a POSIX shell. A line that needed escapes to be shown stays as it is."""
+    with suppress(InputError):
+        if str(command := parse_command(line)) == line:
+            return for_this_shell(command)
+    return line
 
 
 def _print_table(block: Table, console: Console) -> None:

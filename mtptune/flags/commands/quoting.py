@@ -1,8 +1,29 @@
 """Writing a command so that a given shell reads it back as the same words."""
 
+import os
 import re
+import sys
+from collections.abc import Mapping
 
 from mtptune.flags.commands.command import Command
+
+
+def for_this_shell(command: Command) -> str:
+    """For the user to paste at the prompt from which mtptune was started."""
+    shell = shell_of(sys.platform, os.environ)
+    if shell != "cmd":
+        return write_command(command, shell)
+    # Unlike a batch file, the prompt keeps a doubled %. It takes a caret, which works only outside quotes.
+    settings = [f'set "{name}={value}" &&' for name, value in command.env.items()]
+    words = ["^%".join(part and _for_cmd(part) for part in word.split("%")) or '""' for word in command.argv]
+    return " ".join([*settings, *words])
+
+
+def shell_of(platform: str, environ: Mapping[str, str]) -> str:
+    """Git Bash hands MSYSTEM to what it starts, and cmd PROMPT. PowerShell leaves no such mark."""
+    if platform != "win32" or "MSYSTEM" in environ:
+        return "posix"
+    return "cmd" if "PROMPT" in environ else "powershell"
 
 
 def write_command(command: Command, shell: str) -> str:
