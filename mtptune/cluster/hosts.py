@@ -18,6 +18,7 @@ from mtptune.cluster.connection import workers_by_host
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import writing
 from mtptune.core.findings import Finding
+from mtptune.launch.server.numa_eviction import Evictor
 from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.measure.config import Trial
 from mtptune.sweep.measure.dispatcher import HostLostError
@@ -45,6 +46,7 @@ class ClusterHosts:
     findings: list[Finding] = field(default_factory=list)
     stopping: threading.Event = field(default_factory=threading.Event)
     tokenized: dict[str, Tokenized] = field(default_factory=dict)
+    evictor: Evictor = field(default_factory=Evictor)
     _lost: dict[str, str] = field(default_factory=dict)  # the host of each lost worker
 
     def runners(self) -> Mapping[str, Runner]:
@@ -120,6 +122,7 @@ class _RemoteRunner:
             job.sampling,
             tokenized,
             self.hosts.identities[self.host],
+            self.hosts.evictor,
         )
 
     def _listen(self, future: Future[Any], reports: Queue, replies: Queue, record: Record) -> None:

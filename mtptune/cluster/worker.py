@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from mtptune.core.errors import InputError
 from mtptune.core.files import home
+from mtptune.launch.server.numa_eviction import Evictor
 from mtptune.launch.server.server import log_ends
 from mtptune.sweep.jobs.host_setup import Site, read_site
 from mtptune.sweep.jobs.request import Request
@@ -43,6 +44,7 @@ class Order:
     sampling: Mapping[str, Any]
     tokenized: Tokenized
     identities: Identities
+    evictor: Evictor
 
 
 def queues(channel: str, client: Any = None) -> tuple[Queue, Queue]:
@@ -77,6 +79,7 @@ def run_trial(order: Order) -> tuple[bytes, Tokenized]:
         None,
         order.tokenized,
         order.identities,
+        order.evictor,
     )
     line, log = _Line(*queues(order.channel)), b""
     beats = threading.Thread(target=line.keep_alive, args=(runner,), name="beats", daemon=True)

@@ -1,12 +1,22 @@
 """NUMA nodes. A node is not a socket: it may be part of one, or hold no CPUs or no memory."""
 
+from pathlib import Path
+
 from mtptune.probe.profile import Node
 from mtptune.probe.sysfs import Tree, kib_as_gib, whole_number
 from mtptune.probe.topology import Topology
 
+_NODES = "sys/devices/system/node"
+
+
+def memory_nodes(root: Path = Path("/")) -> frozenset[int]:
+    """Those on which a page can lie. Empty where the system does not say."""
+    base = Tree(root) / _NODES
+    return base.cpus("has_memory") or frozenset(base.numbered("node"))
+
 
 def read_nodes(root: Tree, topology: Topology) -> list[Node]:
-    base = root / "sys/devices/system/node"
+    base = root / _NODES
     folders = base.numbered("node")
     online = base.cpus("online") or frozenset(folders)
     ids = sorted(online.intersection(folders))

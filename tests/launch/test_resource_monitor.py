@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from mtptune.launch.process import meters, resource_monitor
-from mtptune.launch.process.meters import Nvml, Rapl, drm_vram_mib, smi_vram_mib
+from mtptune.launch.process.meters import Nvml, Rapl, cards_used_mib, drm_vram_mib, smi_vram_mib
 from mtptune.launch.process.resource_monitor import Sampler
 
 MIB = 1 << 20
@@ -51,6 +51,7 @@ def cards(monkeypatch):
         "nvmlDeviceGetComputeRunningProcesses": query("compute"),
         "nvmlDeviceGetGraphicsRunningProcesses": query("graphics"),
         "nvmlDeviceGetTotalEnergyConsumption": query("millijoules"),
+        "nvmlDeviceGetMemoryInfo": query("memory"),
         "nvmlDeviceGetPowerUsage": query("milliwatts"),
     }
     for name, call in calls.items():
@@ -111,6 +112,48 @@ def test_vram_is_this_process_on_every_card_counted_once(cards):
         SimpleNamespace(graphics=[using(7, 200), using(9, None)]),
     ]
     assert [Nvml().vram_mib({pid}) for pid in (7, 9, 10)] == [1200, None, None]
+
+
+def holding(mib):
+    return SimpleNamespace(used=mib * MIB)
+
+
+@pytest.mark.parametrize(
+    ("listed", "after_mib", "expected"),
+    [
+        (lambda pid: [using(pid, None)], (5900, 2000), (7000, "card")),
+        (lambda pid: [using(pid + 1, 5000)], (5900, 2000), (7000, "card")),
+        (lambda pid: [using(pid, 4800)], (5900, 2000), (4800, "process")),
+        (lambda pid: [], (100, 2000), (2000, "card")),
+        (lambda pid: [], (930, 0), (None, None)),
+    ],
+    ids=["windows", "container", "listed", "another program leaves", "the desktop stirs"],
+)
+def test_the_rise_since_before_the_start_stands_in_for_a_size_by_process(
+    worker, cards, tmp_path, listed, after_mib, expected
+):
+    cards += [SimpleNamespace(memory=holding(900)), SimpleNamespace(memory=holding(0))]
+    before_mib = cards_used_mib()
+    cards[0].compute = listed(worker.pid)
+    cards[0].memory, cards[1].memory = map(holding, after_mib)
+    with Sampler(worker.pid, cards_before_mib=before_mib, root=tmp_path) as watch, watch.window() as usage:
+        pass
+    assert (usage.vram_mib, usage.vram_from) == expected
+
+
+def test_nvidia_smi_gives_the_rise_too(worker, tmp_path, monkeypatch):
+    def card_holds(mib):
+        script = f"#!/bin/sh\ncase $1 in --query-gpu=*) echo {mib};; *) echo '{worker.pid}, [N/A]';; esac"
+        (tmp_path / "nvidia-smi").write_text(script)
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    card_holds(500)
+    before_mib = cards_used_mib()
+    card_holds(4500)
+    with Sampler(worker.pid, cards_before_mib=before_mib, root=tmp_path) as watch, watch.window() as usage:
+        pass
+    assert (usage.vram_mib, usage.vram_from) == (4000, "card")
 
 
 def test_rapl_counts_packages_and_ram_once_through_a_wrap(tmp_path):

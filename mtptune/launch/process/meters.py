@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from mtptune.probe.programs import output_of
 
 _DRM_VRAM = re.compile(r"(?m)^drm-(?:memory|resident)-((?:vram|local)\d*):\s*(\d+) ?(KiB|MiB)?")
 _DRM_CLIENT = re.compile(r"(?m)^drm-(?:pdev|client-id):\s*(\S+)")
+LEAST_RISE_MIB = 64  # less than any engine takes to start on a card, so it is the desktop's; guess
 _UNITS = {"": 1, "KiB": 1024, "MiB": MIB}
 
 
@@ -63,7 +64,7 @@ class Nvml:
             _try(pynvml.nvmlShutdown)
 
     def vram_mib(self, pids: Collection[int]) -> float | None:
-        """None when none of `pids` is listed: in a container, the driver knows them by other numbers."""
+        """None in a container, where the driver knows `pids` by other numbers, and on Windows."""
         sizes: list[Any] = []
         for device in self.devices:
             # CUDA is listed as compute, and Vulkan as graphics or as both.
@@ -71,6 +72,11 @@ class Nvml:
             listed = [*listed, *(_try(pynvml.nvmlDeviceGetGraphicsRunningProcesses, device) or [])]
             sizes += {each.pid: each.usedGpuMemory for each in listed if each.pid in pids}.values()
         return sum(sizes) / MIB if sizes and None not in sizes else None
+
+    def used_mib(self) -> list[float] | None:
+        """What each card holds, for all programs."""
+        memories = [_try(pynvml.nvmlDeviceGetMemoryInfo, device) for device in self.devices]
+        return [memory.used / MIB for memory in memories] if memories and None not in memories else None
 
     def joules(self) -> float | None:
         """A running total for all cards, idle ones too, so that every placement is charged alike."""
@@ -105,6 +111,27 @@ def smi_vram_mib(pids: Collection[int]) -> float | None:
     table = output_of("nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
     sizes = [int(size) for pid, size in re.findall(r"(?m)^(\d+), *(\d+)", table or "") if int(pid) in pids]
     return float(sum(sizes)) if sizes else None
+
+
+def smi_used_mib() -> list[float] | None:
+    lines = (
+        output_of("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits") or ""
+    ).split()
+    return [float(line) for line in lines] if lines and all(map(str.isdecimal, lines)) else None
+
+
+def cards_used_mib() -> list[float] | None:
+    """What each NVIDIA card holds now. Read before a server starts, it is what `rise_mib` counts from."""
+    with closing(Nvml()) as nvml:
+        return nvml.used_mib() if nvml.devices else smi_used_mib()
+
+
+def rise_mib(before_mib: Sequence[float] | None, now_mib: Sequence[float] | None) -> float | None:
+    """Card by card, so that memory freed on one does not hide what was taken on another."""
+    if not before_mib or not now_mib or len(before_mib) != len(now_mib):
+        return None
+    rises = (now - before for before, now in zip(before_mib, now_mib, strict=True))
+    return sum(rise for rise in rises if rise >= LEAST_RISE_MIB) or None
 
 
 def drm_vram_mib(root: Path, pids: Collection[int]) -> float | None:

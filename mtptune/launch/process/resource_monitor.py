@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Self
 import psutil
 
 from mtptune.core.text import MIB
-from mtptune.launch.process.meters import Nvml, Rapl, drm_vram_mib, smi_vram_mib
+from mtptune.launch.process.meters import Nvml, Rapl, drm_vram_mib, rise_mib, smi_used_mib, smi_vram_mib
 from mtptune.launch.process.watchdog import family
 
 INTERVAL_S = 0.5  # guess
@@ -26,7 +26,8 @@ SHORTEST_WINDOW_S = 0.25  # guess
 class Usage:
     """Filled in when its window closes. None is unknown."""
 
-    vram_mib: float | None = None  # peak, for this server alone
+    vram_mib: float | None = None  # peak
+    vram_from: str | None = None  # "process", or "card" where it is the cards' rise since the server started
     rss_mib: float | None = None  # peak
     cpu_percent: float | None = None  # 100 is one core
     other_cpu_percent: float | None = None  # other programs, and time taken by a hypervisor
@@ -44,9 +45,20 @@ class _Counters:
 
 
 class Sampler:
-    """Watches a process and its children. `root` stands in for / when reading /sys and /proc."""
+    """Watches a process and its children. `root` stands in for / when reading /sys and /proc.
 
-    def __init__(self, pid: int, *, root: Path = Path("/"), interval_s: float = INTERVAL_S) -> None:
+    `cards_before_mib` is `cards_used_mib()` from before the process started.
+    """
+
+    def __init__(
+        self,
+        pid: int,
+        *,
+        cards_before_mib: Sequence[float] | None = None,
+        root: Path = Path("/"),
+        interval_s: float = INTERVAL_S,
+    ) -> None:
+        self._cards_before_mib = cards_before_mib
         self._pid = pid
         self._root = root
         self._interval_s = interval_s
@@ -88,7 +100,8 @@ class Sampler:
                 self._open.remove(usage)
             if not self._nvml.devices:
                 # Once is enough: the engines' VRAM pools grow and do not shrink.
-                usage.vram_mib = _sum(usage.vram_mib, smi_vram_mib(self._pids))
+                own, source = self._nvidia_mib(smi_vram_mib(self._pids), smi_used_mib)
+                usage.vram_mib, usage.vram_from = _sum(usage.vram_mib, own), source or usage.vram_from
             _settle(usage, before, after)
 
     def _watch(self) -> None:
@@ -109,10 +122,21 @@ class Sampler:
             with suppress(psutil.Error):
                 rss = _sum(rss, process.memory_info().rss / MIB or None)  # a dead process shows zero
         drm = drm_vram_mib(self._root, self._pids) if self._has_drm else None
-        vram = _sum(self._nvml.vram_mib(self._pids), drm)
+        nvidia, source = self._nvidia_mib(self._nvml.vram_mib(self._pids), self._nvml.used_mib)
+        vram = _sum(nvidia, drm)
         for usage in self._open:
             usage.rss_mib = _peak(usage.rss_mib, rss)
-            usage.vram_mib = _peak(usage.vram_mib, vram)
+            if vram is not None and vram >= (usage.vram_mib or 0):
+                usage.vram_mib, usage.vram_from = vram, source or "process"
+
+    def _nvidia_mib(
+        self, own_mib: float | None, used_mib: Callable[[], list[float] | None]
+    ) -> tuple[float | None, str | None]:
+        """The size and its source. The cards' rise stands in where the driver gives none for the process."""
+        if own_mib is not None:
+            return own_mib, "process"
+        rise = rise_mib(self._cards_before_mib, used_mib()) if self._cards_before_mib else None
+        return rise, None if rise is None else "card"
 
     def _counters(self) -> _Counters:
         try:

@@ -88,7 +88,7 @@ def _wait(processes: list[psutil.Process], seconds: float) -> None:
 
 
 def _watch(owner: int, work: str | None = None) -> None:
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     os.write(1, b"\n")

@@ -1,6 +1,5 @@
 """A server for real use: it stays up, takes our signals, and its exit code becomes ours."""
 
-import os
 import re
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -23,11 +22,13 @@ from mtptune.launch.logs.diagnose import diagnose
 from mtptune.launch.logs.effects import Effect, effect_findings
 from mtptune.launch.logs.failure import ServerError
 from mtptune.launch.server import address
-from mtptune.launch.server.server import Server
+from mtptune.launch.server.numa_eviction import Eviction, Evictor
+from mtptune.launch.server.numa_placement import NUMA_SETTINGS, in_words, misplaced, placement_of
+from mtptune.launch.server.server import HAS_SIGNALS, Server
 
 DEFAULT_PORT = 8080  # llama-server's own default
 
-_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 _TRIAL = [{"role": "user", "content": "Count from one to twenty in words."}]
 _TRIAL_TOKENS = 12  # enough for one draft; guess
 
@@ -97,9 +98,10 @@ def serve(
     place = str(port) if host == address.LOOPBACK else f"{host.replace(':', '_')}-{port}"
     server = Server(command, caps, home() / "logs" / f"launch-{place}.log", host=host, port=port)
     relay = _Relay()
+    eviction = Evictor().before_launch(command, caps)  # as before the measurement
     try:
         with handling_signals(_SIGNALS, relay), server:
-            ready = _examine(server, settings)
+            ready = _examine(server, settings, eviction)
             relay.server = server
             on_ready(ready)
             code = server.wait()
@@ -112,15 +114,27 @@ def serve(
             else error.fix
         )
         raise ServerError(replace(error.failure, fix=fix)) from error
-    failure = None if code == 0 or relay.used else diagnose(server.log_text(), code)
+    if relay.relayed and not HAS_SIGNALS:  # the code is the one that we ended it with
+        return Ended(128 + relay.relayed, [])
+    failure = None if code == 0 or relay.relayed else diagnose(server.log_text(), code)
     message = f"The server ended. {failure.cause} The log is {server.log_path}" if failure else ""
     findings = [Finding("server-ended", "error", message, failure.fix)] if failure else []
     return Ended(128 - code if code < 0 else code, findings)
 
 
-def _examine(server: Server, settings: Settings) -> Ready:
+def _examine(server: Server, settings: Settings, eviction: Eviction | None) -> Ready:
     findings = _try_drafting(server) if settings.stages else []
     effects = server.effects(settings)
+    findings += effect_findings(effects)
+    placement = placement_of(server, settings, eviction)
+    if placement.fault:
+        findings.append(misplaced(f"The server may be slower than it could be: {placement.fault}."))
+    if evidence := placement.fault or (placement.shares and f"the pages lie {in_words(placement.shares)}"):
+        effects += [
+            Effect(name, asked, not placement.fault, evidence)
+            for name, asked in settings.given().items()
+            if name in NUMA_SETTINGS
+        ]
     shown = {effect.setting for effect in effects} | {"extra"}
     unseen = [
         Effect(name, asked, None, "the log does not say")
@@ -134,7 +148,7 @@ def _examine(server: Server, settings: Settings) -> Ready:
         server.log_path,
         without_address(server.command),
         [*effects, *unseen],
-        [*findings, *effect_findings(effects)],
+        findings,
     )
 
 
@@ -160,19 +174,19 @@ class _Relay:
     """Until the server is ready, a signal ends the launch. From then on it is the server's."""
 
     server: Server | None = None
-    used = False
+    relayed: int | None = None  # the last signal
 
     def __call__(self, number: int, _: Any) -> None:
         if self.server is None:
             raise _Stopped(number)
-        self.used = True
+        self.relayed = number
         self.server.send_signal(number)
 
 
 @contextmanager
 def handling_signals(names: Sequence[str], handler: Callable[[int, Any], None]) -> Iterator[None]:
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    if os.name == "posix" and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    if HAS_SIGNALS and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         numbers.remove(signal.SIGHUP)  # started under nohup
     before = {number: signal.signal(number, handler) for number in numbers}
     try:

@@ -1,5 +1,6 @@
 """One llama-server's life: start it, wait until it answers, explain its failures, end it."""
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -32,6 +33,8 @@ LOAD_TIMEOUT_S = 600  # without progress; guess
 CRASH_WAIT_S, ERROR_WAIT_S = 5, 0.05  # for an exit after a lost connection, and after other errors; guesses
 # A load is polled at this share of its age, so that load_s is about that exact; guesses.
 POLL_SHARE, SHORTEST_POLL_S, LONGEST_POLL_S = 0.02, 0.02, 0.5
+HAS_SIGNALS = os.name == "posix"
+WAKE_S = 0.2  # on Windows, a wait for a process hides Ctrl-C until it is over; guess
 QUOTED_CHARS = 200  # of the log's last line; guess
 
 
@@ -90,14 +93,20 @@ class Server:
 
     def wait(self) -> int:
         """Block until the server ends. The exit code is negative for a signal."""
-        code = self._child.wait()
-        assert code is not None
+        while (code := self._child.wait(None if HAS_SIGNALS else WAKE_S)) is None:
+            pass
         return code
 
     def send_signal(self, number: int) -> None:
-        """Signal the server itself, once: the engines take a second SIGINT or SIGTERM as "quit at once"."""
+        """Signal the server itself, once: the engines take a second SIGINT or SIGTERM as "quit at once".
+
+        On Windows it is ended instead. The engines hear only Ctrl-C there, which cannot be sent to one group.
+        """
         with suppress(psutil.Error):
-            self._engine.send_signal(number)
+            if HAS_SIGNALS:
+                self._engine.send_signal(number)
+            else:
+                self._engine.terminate()
 
     def log_text(self) -> str:
         return log_ends(self.log_path).decode(errors="replace")

@@ -10,10 +10,13 @@ from typing import Any, Protocol, runtime_checkable
 from mtptune.core.awake import naps
 from mtptune.flags.tables.drafters import STEADY_KINDS
 from mtptune.launch.logs.failure import REFUSED, ServerError
+from mtptune.launch.process.meters import cards_used_mib
 from mtptune.launch.process.resource_monitor import Sampler, Usage
 from mtptune.launch.server.chat_check import refused_chats
 from mtptune.launch.server.client import Client, Rendered
 from mtptune.launch.server.completion import Completion
+from mtptune.launch.server.numa_eviction import Eviction, Evictor
+from mtptune.launch.server.numa_placement import NUMA_SETTINGS, Placement, page_in, placement_of
 from mtptune.launch.server.server import Server
 from mtptune.model.chat_template import part_of
 from mtptune.sweep.measure.config import Ask, Config, Trial
@@ -28,6 +31,7 @@ SEED = 1  # any fixed one will do
 SPARE_TOKENS = 80  # room in the context for the longest draft
 CHAT_TOKENS = 500  # of a short request with a tool, in a wordy template; a guess
 SLOWNESS = 8  # a silence is a hang when it lasts this many times what the slowest prefill would need; a guess
+SLOWEST_DISK_BYTES_S = 20e6  # when a model is paged in a page at a time; a guess
 
 WARM_UP = Prompt(
     "warm-up",
@@ -69,6 +73,7 @@ class ServerRunner:
     # Engines apply chat templates differently, so the first to see a prompt tokenizes it for all.
     tokenized: Tokenized = field(default_factory=dict)
     identities: Identities = field(default_factory=Identities)
+    evictor: Evictor = field(default_factory=Evictor)
     _server: Server | None = None
 
     def log_path(self, launch: int) -> Path:
@@ -81,6 +86,7 @@ class ServerRunner:
 
     def run(self, trial: Trial, launch: int, waits: Waits, record: Record) -> None:
         config, server, visit, naps_before = trial.config, None, None, naps()
+        eviction, cards_mib = None, None
         if config.command:
             self.identities.check(config.command)
         # The pool closes last: its threads end only once the server has.
@@ -88,12 +94,16 @@ class ServerRunner:
             try:
                 if config.command and config.engine:
                     log, caps = self.log_path(launch), config.engine.caps
+                    eviction = self.evictor.before_launch(config.command, caps)
+                    cards_mib = None if caps.gpu is False else cards_used_mib()
                     self._server = Server(config.command, caps, log, load_timeout_s=waits.load_s)
                     server = stack.enter_context(self._server)
                 client = server.client if server else self.remote
                 assert client is not None
-                sampler = stack.enter_context(Sampler(server.pid)) if server else None
-                visit = _Visit(self, trial, waits, client, server, sampler, pool)
+                sampler = (
+                    stack.enter_context(Sampler(server.pid, cards_before_mib=cards_mib)) if server else None
+                )
+                visit = _Visit(self, trial, waits, client, server, sampler, pool, eviction)
                 visit.send_all(record)
             except _SleptError:
                 record(_slept(config))
@@ -127,6 +137,8 @@ class _Visit:
     server: Server | None
     sampler: Sampler | None
     pool: ThreadPoolExecutor
+    eviction: Eviction | None
+    placement: Placement = field(default_factory=Placement)
     current: Ask | None = None
     context_tokens: int | None = None
     unmet: dict[str, str] = field(default_factory=dict)
@@ -147,8 +159,10 @@ class _Visit:
     def _warm_up(self) -> None:
         config = self.trial.config
         self.context_tokens = self.client.context_size()
-        self._complete(Ask(config, WARM_UP))
+        paging_s = self.eviction.evicted_bytes / SLOWEST_DISK_BYTES_S if self.eviction else 0
+        self._complete(Ask(config, WARM_UP), paging_s)
         if self.server:
+            self._place(self.server, paging_s)
             if self.trial.checks_chat:
                 stall_s = self.waits.for_prompt(CHAT_TOKENS)
                 self.refused_chats = refused_chats(self.client, with_tools=config.has_tools, stall_s=stall_s)
@@ -156,6 +170,16 @@ class _Visit:
             missed = [effect for effect in self.server.effects(config.settings) if effect.in_effect is False]
             # Whether anything is drafted depends on the prompt, so that is judged request by request.
             self.unmet = {effect.setting: effect.evidence for effect in missed if effect.setting != "spec"}
+
+    def _place(self, server: Server, paging_s: float) -> None:
+        if self.eviction is None:
+            return
+        config = self.trial.config
+        vocabulary = max(self._tokens(Ask(config, WARM_UP))) + 1  # at least
+        page_in(server, self.eviction, vocabulary, self.waits.answer_s + paging_s)
+        self.placement = placement_of(server, config.settings, self.eviction)
+        if self.placement.fault and not self.eviction.evicted_bytes:
+            self.runner.evictor.forget()  # something else may have read the model since the last launch
 
     def _send(self, asks: Sequence[Ask]) -> list[Sample]:
         """A request that a sound server turns down costs only that prompt."""
@@ -214,7 +238,7 @@ class _Visit:
         needed = len(self._tokens(ask)) + self._answer_tokens(ask.prompt)
         return self.context_tokens is None or needed <= self.context_tokens
 
-    def _complete(self, ask: Ask) -> Completion:
+    def _complete(self, ask: Ask, paging_s: float = 0) -> Completion:
         tokens, settings = self._tokens(ask), ask.config.settings
         varies = ask.config != self.trial.config
         return self.client.complete(
@@ -223,7 +247,7 @@ class _Visit:
             sampling=self._sampling(ask.prompt),
             draft_len=settings.draft_len if varies else None,
             draft_p_min=settings.draft_p_min if varies else None,
-            stall_s=self.waits.for_prompt(len(tokens) * self.trial.concurrency),
+            stall_s=self.waits.for_prompt(len(tokens) * self.trial.concurrency) + paging_s,
         )
 
     def _too_long(self, ask: Ask) -> Sample:
@@ -242,7 +266,8 @@ class _Visit:
         return self.unmet | ({"spec": "nothing was drafted"} if silent else {})
 
     def _flaw(self, ask: Ask, answer: Completion) -> Flaw | None:
-        for name, evidence in self._unmet(ask.config).items():
+        misplaced = dict.fromkeys(NUMA_SETTINGS, self.placement.fault) if self.placement.fault else {}
+        for name, evidence in (self._unmet(ask.config) | misplaced).items():
             if name in ask.config.under_test:
                 return "no_effect", f"{name} did not take effect: {evidence.rstrip('.')}."
         return None if ask.prompt.fill_tokens else flaw(answer, self._answer_tokens(ask.prompt))
@@ -269,6 +294,8 @@ class _Visit:
             acceptance=answer.accepted / answer.drafted if answer.drafted else None,
             by_position=answer.by_position,
             load_s=self.server.load_s if self.server else None,
+            node_shares=self.placement.shares,
+            numa_fault=self.placement.fault,
             unmet=list(self._unmet(ask.config)),
             text_start=answer.text[:TEXT_KEPT_CHARS] if greedy else None,
             **spent,

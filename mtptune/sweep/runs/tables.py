@@ -20,7 +20,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def samples_frame(samples: list[Sample]) -> pd.DataFrame:
-    rows = [{name: getattr(s, name) for name in _SAMPLE_COLUMNS} | _settings(s) for s in samples]
+    rows = [{name: getattr(s, name) for name in _SAMPLE_COLUMNS} | _shares(s) | _settings(s) for s in samples]
     return _frame(rows, [*_SAMPLE_COLUMNS, *Settings.model_fields])
 
 
@@ -41,6 +41,11 @@ def write_tables(folder: Path, samples: list[Sample]) -> None:
         for column in frame.select_dtypes(exclude=["number", "bool"]):
             frame[column] = frame[column].astype(object).map(_as_text)
         write_atomic(folder / name, frame.to_csv(index=False, lineterminator="\n", float_format="%.6g"))
+
+
+def _shares(sample: Sample) -> dict[str, str | None]:
+    words = (f"N{node}={share:g}" for node, share in (sample.node_shares or {}).items())
+    return {"node_shares": " ".join(words) or None}
 
 
 def _settings(sample: Sample) -> dict[str, Any]:

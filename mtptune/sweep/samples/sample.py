@@ -52,12 +52,15 @@ class Sample(BaseModel):
     acceptance: float | None = None
     draft_ms: float | None = None
     vram_mib: float | None = None
+    vram_from: str | None = None  # process, or card for the rise in all that the cards hold
     rss_mib: float | None = None
     cpu_percent: float | None = None
     other_cpu_percent: float | None = None
     joules: float | None = None
     joules_from: str | None = None  # cpu, gpu or cpu+gpu
     load_s: float | None = None
+    node_shares: dict[int, float] | None = None  # of the server's memory, on a machine with several nodes
+    numa_fault: str | None = None  # why the pages are not where the launch's policy would put them
     seconds: float = 0  # wall time since the sample before, so that the column sums to the run's length
     time: str | None = None
     settings: dict[str, Any] = {}

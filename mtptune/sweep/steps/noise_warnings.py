@@ -8,6 +8,7 @@ from statistics import median
 
 from mtptune.core.findings import Finding, Severity
 from mtptune.flags.tables.drafters import STEADY_KINDS
+from mtptune.launch.server.numa_placement import misplaced
 from mtptune.sweep.samples.sample import Sample, grouped, known
 from mtptune.sweep.samples.stats import jitter, level
 from mtptune.sweep.steps.race import NOISY_JITTER
@@ -37,6 +38,7 @@ def doubts(samples: list[Sample], machine_threads: int | None) -> list[Finding]:
         _voids(samples),
         _mishaps(samples),
         _unmet(timed),
+        _misplaced(samples),
         _dead(timed),
     )
     return [finding for check in checks for finding in check]
@@ -110,6 +112,16 @@ def _unmet(timed: list[Sample]) -> Iterator[Finding]:
     for name, label in labels.items():
         message = f"{name} was asked for in '{label}', but did not take effect."
         yield Finding("setting-not-in-effect", "warning", message, "`mtptune check --run` says why.")
+
+
+def _misplaced(samples: list[Sample]) -> Iterator[Finding]:
+    if faulty := [sample for sample in samples if sample.numa_fault]:
+        first, launches = faulty[0], len({sample.launch for sample in faulty})
+        voids = sum(sample.reason == "no_effect" for sample in faulty)
+        yield misplaced(
+            f"The NUMA policy did not take effect in {launches} of the launches; {voids} of their "
+            f"{len(faulty)} answers are void. In '{first.label}', {first.numa_fault}."
+        )
 
 
 def _dead(timed: list[Sample]) -> Iterator[Finding]:
