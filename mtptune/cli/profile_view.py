@@ -105,12 +105,13 @@ def _memory_rows(memory: Memory) -> Rows:
 
 
 def _gpu(gpu: Gpu) -> str:
+    source = " (data sheet)" if gpu.peak_from == "data sheet" else ""
     return _join(
         gpu.name or "unnamed",
         "unified memory" if gpu.unified else None,
         f"{gpu.vram_mib:,} MiB" if gpu.vram_mib else None,
         None if gpu.free_mib is None else f"{gpu.free_mib:,} MiB free",
-        f"{gpu.peak_gbs:.0f} GB/s peak" if gpu.peak_gbs else None,
+        f"{gpu.peak_gbs:.0f} GB/s peak{source}" if gpu.peak_gbs else None,
     )
 
 

@@ -51,16 +51,15 @@ def _from_nvml() -> list[Gpu]:
 
 
 def _nvml_gpu(nvml: Any, handle: Any) -> Gpu:
-    total_mib = free_mib = peak_gbs = None
+    total_mib = free_mib = clock_mhz = bus_bits = None
     with suppress(nvml.NVMLError):  # not supported where memory is unified
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
         total_mib, free_mib = memory.total // MIB, memory.free // MIB
     with suppress(nvml.NVMLError):
         clock_mhz = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
-        # Two transfers for each tick of the clock that NVML reports.
-        peak_gbs = round(nvml.nvmlDeviceGetMemoryBusWidth(handle) / 8 * clock_mhz * 2 / 1000, 1) or None
-    gpu = nvidia_gpu(nvml.nvmlDeviceGetName(handle), total_mib, free_mib, nvml.nvmlSystemGetDriverVersion())
-    return gpu.model_copy(update={"peak_gbs": peak_gbs})
+        bus_bits = nvml.nvmlDeviceGetMemoryBusWidth(handle)  # older drivers lack it
+    name, driver = nvml.nvmlDeviceGetName(handle), nvml.nvmlSystemGetDriverVersion()
+    return nvidia_gpu(name, total_mib, free_mib, driver, clock_mhz, bus_bits)
 
 
 def _from_nvidia_proc(root: Tree) -> list[Gpu]:

@@ -8,6 +8,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from mtptune.core.text import MIB
+from mtptune.probe.gpu_sheets import with_peak
 from mtptune.probe.profile import Gpu
 from mtptune.probe.sysfs import label, whole_number, without_colours
 
@@ -24,9 +25,17 @@ def parse_gpu_report(text: str) -> list[Gpu] | None:
     return [] if "No devices were found" in text else None
 
 
-def nvidia_gpu(name: str | None, vram_mib: int | None, free_mib: int | None, driver: str | None) -> Gpu:
+def nvidia_gpu(
+    name: str | None,
+    vram_mib: int | None,
+    free_mib: int | None,
+    driver: str | None,
+    clock_mhz: int | None = None,
+    bus_bits: int | None = None,
+) -> Gpu:
+    """The clock is the memory's highest."""
     unified = bool(_NVIDIA_UNIFIED.search(name or ""))
-    return Gpu(
+    gpu = Gpu(
         name=label(name),
         vendor="nvidia",
         vram_mib=None if unified else vram_mib,
@@ -34,6 +43,7 @@ def nvidia_gpu(name: str | None, vram_mib: int | None, free_mib: int | None, dri
         unified=unified,
         driver=label(driver),
     )
+    return with_peak(gpu, clock_mhz, bus_bits)
 
 
 def amd_gpu(
@@ -58,6 +68,11 @@ def _mib(text: str | None) -> int | None:
     return int(match[1]) if match else None
 
 
+def _mhz(text: str | None) -> int | None:
+    match = re.fullmatch(r"([0-9]{3,5})(?: ?MHz)?", (text or "").strip())
+    return int(match[1]) if match else None
+
+
 def _from_xml(text: str) -> list[Gpu] | None:
     start, end = text.find("<nvidia_smi_log"), text.find("</nvidia_smi_log>")
     try:
@@ -73,6 +88,7 @@ def _from_xml(text: str) -> list[Gpu] | None:
             _mib(gpu.findtext("fb_memory_usage/total")),
             _mib(gpu.findtext("fb_memory_usage/free")),
             log.findtext("driver_version"),
+            _mhz(gpu.findtext("max_clocks/mem_clock")),
         )
         for gpu in log.findall("gpu")
     ]
@@ -107,7 +123,8 @@ def _csv_gpus(header: list[str], rows: list[list[str]]) -> list[Gpu]:
             free = max(0, total - used)
         # With --loop, each card comes round again.
         card = row.get("index") or row.get("pci.bus_id") or row.get("uuid") or number
-        gpus[card] = nvidia_gpu(row["name"], total, free, row.get("driver_version"))
+        clock_mhz = _mhz(row.get("clocks.max.memory"))
+        gpus[card] = nvidia_gpu(row["name"], total, free, row.get("driver_version"), clock_mhz)
     return list(gpus.values())
 
 

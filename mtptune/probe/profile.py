@@ -214,7 +214,8 @@ class Gpu(_Data):
     vram_mib: Index | None = None
     free_mib: Index | None = None
     unified: bool = False  # it shares the system's RAM
-    peak_gbs: Rate | None = None
+    peak_gbs: Rate | None = None  # never measured
+    peak_from: Literal["driver", "data sheet"] | None = None
     driver: Words | None = None
 
 

@@ -45,6 +45,45 @@ def test_a_damaged_report_invents_no_cards(report, start, length, noise):
     assert len(parse_gpu_report(report[:start] + noise + report[start + length :]) or ()) <= 1
 
 
+@pytest.mark.parametrize(
+    ("name", "mib", "clock", "peak_gbs"),
+    [
+        ("NVIDIA GeForce RTX 3090", 24576, "[N/A]", 936),
+        ("Tesla P40", 23040, "[N/A]", 346),
+        ("NVIDIA GeForce RTX 3060", 12288, "[N/A]", 360),
+        ("NVIDIA GeForce RTX 3060", 8192, "[N/A]", 240),
+        ("NVIDIA GeForce RTX 3060", "[N/A]", "7501 MHz", None),
+        ("NVIDIA GeForce RTX 3060 Ti", 8192, "[N/A]", None),
+        ("NVIDIA GeForce RTX 3060 Ti", 8192, "9501 MHz", 608.1),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", 16376, "9001 MHz", None),
+        ("NVIDIA GeForce RTX 4070 ...", 12282, "[N/A]", None),
+    ],
+)
+def test_bandwidth_is_known_only_where_name_size_and_clock_settle_it(name, mib, clock, peak_gbs):
+    (gpu,) = parse_gpu_report(f"name, memory.total [MiB], clocks.max.memory [MHz]\n{name}, {mib}, {clock}")
+    assert (gpu.peak_gbs, gpu.peak_from) == (peak_gbs, peak_gbs and "data sheet")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a100-sxm4-v12.xml", "dual-a5000-v13.xml", "h100-mig.csv", "rtx-3090-v12.xml",
+        "rtx-4000-sff-ada-v13.xml", "rtx-4080-super.csv", "tesla-t4.xml",
+    ],
+)  # fmt: skip
+def test_a_real_cards_clock_agrees_with_its_data_sheet(shared, name):
+    gpu, *_ = parse_gpu_report((shared / "hardware" / "gpu" / f"nvidia-{name}").read_text())
+    (by_name,) = parse_gpu_report(f"name, memory.total\n{gpu.name}, {gpu.vram_mib}")
+    assert gpu.peak_gbs == pytest.approx(by_name.peak_gbs, rel=0.005)
+
+
+def test_the_highest_clock_counts_and_the_figure_is_marked(cli, tmp_path):
+    clocks = "<clocks><mem_clock>405 MHz</mem_clock></clocks><max_clocks><mem_clock>4000 MHz</mem_clock>"
+    (tmp_path / "gpu").write_text(XML.replace("</gpu>", f"{clocks}</max_clocks></gpu>"))
+    shown = cli("probe", "--root", tmp_path, "--nvidia-smi", tmp_path / "gpu").out
+    assert "384 GB/s peak (data sheet)" in " ".join(shown.split())
+
+
 def test_gb10_has_no_memory_of_its_own():
     (gpu,) = parse_gpu_report("name, memory.total [MiB]\nNVIDIA GB10, [N/A]")
     assert (gpu.unified, gpu.vram_mib) == (True, None)
@@ -77,7 +116,7 @@ def test_nvidia_through_nvml(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, lambda *args, answer=answer: answer)
     gpus = [gpu for gpu in probe_machine(measure=False).gpus if gpu.vendor == "nvidia"]
-    assert [(gpu.vram_mib, gpu.peak_gbs) for gpu in gpus] == [(24576, 936.1)] * 2
+    assert [(gpu.vram_mib, gpu.peak_gbs, gpu.peak_from) for gpu in gpus] == [(24576, 936.1, "driver")] * 2
 
 
 @pytest.mark.parametrize(("status", "names"), [(0, ["Tesla P40"]), (9, [])])
