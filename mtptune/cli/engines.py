@@ -74,6 +74,14 @@ def install(
             "native is compiled here, which takes minutes.",
         ),
     ],
+    backend: Annotated[
+        Literal["auto", "cuda", "rocm", "vulkan", "cpu"],
+        typer.Option(
+            "--backend",
+            metavar="auto|cuda|rocm|vulkan|cpu",
+            help="How the build uses a GPU. auto goes by the machine's cards and toolkits.",
+        ),
+    ] = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Install llama.cpp, or reuse what is installed."""
@@ -81,7 +89,7 @@ def install(
     from mtptune.launch.builds.install import install_native, install_portable
 
     with progress() as update:
-        engine = install_native(update) if kind == "native" else install_portable(update)
+        engine = (install_native if kind == "native" else install_portable)(update, backend)
     _report(engine, " is installed", as_json or context.obj)
 
 
@@ -103,11 +111,18 @@ def remove(context: typer.Context, name: Name, as_json: options.Json = False) ->
 def _findings(engines: "list[Engine]") -> "list[Finding]":
     if not engines:
         return []
+    from mtptune.core.findings import merge_findings
     from mtptune.launch.builds.engine import engine_findings
+    from mtptune.launch.builds.install_backend import backend_findings
+    from mtptune.launch.builds.registry import INSTALLED
     from mtptune.probe.machine import probe_machine
 
     profile = probe_machine(measure=False)
-    return [finding for engine in engines for finding in engine_findings(engine, profile)]
+    findings: list[Finding] = []
+    for engine in engines:
+        own = backend_findings(engine, profile.gpus) if engine.name in INSTALLED else []
+        findings += merge_findings(own, engine_findings(engine, profile))
+    return findings
 
 
 def _report(engine: "Engine", remark: str, as_json: bool) -> None:

@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from mtptune.core.errors import MtptuneError
 from mtptune.launch.builds import install as installer
 from mtptune.launch.builds.install import install, install_native, install_portable
-from mtptune.launch.builds.install_conda import wanted_specs
 from mtptune.launch.builds.install_job import Job, failure_line, fraction_done
 from mtptune.launch.builds.registry import list_engines
 
@@ -211,18 +210,6 @@ def test_a_home_that_cannot_be_written(tmp_path, monkeypatch):
     monkeypatch.setenv("MTPTUNE_HOME", str(tmp_path / "file"))
     with pytest.raises(MtptuneError, match="Cannot write"):
         install_portable()
-
-
-@pytest.mark.parametrize(
-    ("machine", "builds"),
-    [
-        ({"__linux", "__glibc"}, ["cpu*", ""]),
-        ({"__linux", "__cuda"}, ["cuda*", "cpu*", ""]),
-        ({"__osx"}, [""]),
-    ],
-)
-def test_the_build_follows_the_hardware(machine, builds):
-    assert ["".join(spec.split()[2:]) for spec in wanted_specs(machine)] == builds
 
 
 def test_a_finished_download_survives_an_abort_while_python_shuts_down(tmp_path):

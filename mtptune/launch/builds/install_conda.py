@@ -1,5 +1,6 @@
-"""`python -m mtptune.launch.builds.install_conda PREFIX FINAL` puts conda-forge's llama.cpp into PREFIX.
+"""`python -m mtptune.launch.builds.install_conda PREFIX FINAL [BUILD...]` installs conda-forge's llama.cpp.
 
+It fills PREFIX with the first BUILD, a pattern such as cuda*, that this machine can have.
 Paths inside the files are written as FINAL, where the folder will be moved. This is a process of its own
 because rattler's threads cannot be interrupted, and would go on writing after Ctrl-C.
 """
@@ -8,7 +9,7 @@ import asyncio
 import os
 import sys
 import tempfile
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 
 import rattler
@@ -17,14 +18,6 @@ from rattler.exceptions import SolverError
 # The first build with MTP and the present speculation flags.
 PACKAGE = "llama.cpp >=9222"
 CHANNEL = "conda-forge"
-
-
-def wanted_specs(virtual_packages: Collection[str]) -> list[str]:
-    """Best first. Left alone, the solver may pick a Vulkan build for a machine that has no GPU."""
-    if "__osx" in virtual_packages:
-        return [PACKAGE]
-    builds = ["cuda*", "cpu*"] if "__cuda" in virtual_packages else ["cpu*"]
-    return [*(f"{PACKAGE} {build}" for build in builds), PACKAGE]
 
 
 class _Reporter(rattler.InstallerReporter):
@@ -49,20 +42,21 @@ class _Reporter(rattler.InstallerReporter):
             sys.stdout.write(f"[{done_mib}/{self.total_mib}] MiB\n")
 
 
-async def _solve(cache: Path) -> list[rattler.RepoDataRecord]:
+async def _solve(cache: Path, builds: Sequence[str]) -> list[rattler.RepoDataRecord]:
     virtual = rattler.VirtualPackage.detect()
     gateway = rattler.Gateway(cache_dir=cache)
-    *preferred, last = wanted_specs({package.into_generic().name.normalized for package in virtual})
-    for spec in preferred:
+    for spec in (f"{PACKAGE} {build}" for build in builds):
         try:
             return await rattler.solve([CHANNEL], [spec], gateway=gateway, virtual_packages=virtual)
-        except SolverError:
-            print(f"No build matches '{spec}' on this machine.")
-    return await rattler.solve([CHANNEL], [last], gateway=gateway, virtual_packages=virtual)
+        except SolverError as error:
+            print(f"No build matches '{spec}': {error}")
+    raise LookupError(
+        f"conda-forge has no build '{' or '.join(builds)}' of {PACKAGE} that runs on this machine"
+    )
 
 
-async def _install(prefix: Path, final: Path, cache: Path) -> None:
-    records = await _solve(cache / "repodata")
+async def _install(prefix: Path, final: Path, cache: Path, builds: Sequence[str]) -> None:
+    records = await _solve(cache / "repodata", builds)
     for record in records:
         print(record.file_name)
     await rattler.install(
@@ -75,9 +69,10 @@ async def _install(prefix: Path, final: Path, cache: Path) -> None:
     )
 
 
-def main(prefix: str, final: str) -> int:
+def main(prefix: str, final: str, *builds: str) -> int:
     try:
-        asyncio.run(_install(Path(prefix), Path(final), Path(tempfile.mkdtemp(dir=Path(prefix).parent))))
+        cache = Path(tempfile.mkdtemp(dir=Path(prefix).parent))
+        asyncio.run(_install(Path(prefix), Path(final), cache, builds or ["*"]))
     except Exception as error:  # rattler's errors share no base class.
         print(error)
         print("error:", " ".join(str(error).rpartition("Caused by:")[2].split()))
