@@ -66,7 +66,7 @@ def check_backend(kind: str, backend: Backend) -> None:
     if kind == "portable" and backend == "rocm":
         raise InputError(
             "conda-forge has no ROCm build of llama.cpp.",
-            "Use --backend vulkan, which runs on AMD too, or `mtptune engines install native --backend rocm`.",
+            "Use --backend vulkan, which runs on AMD, or `mtptune engines install native --backend rocm`.",
         )
 
 
