@@ -14,11 +14,9 @@ import pandas as pd
 from pydantic import ValidationError
 
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.flags.drafter_match import read_with_drafter
 from mtptune.flags.propose import proposal as proposing
-from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import Settings
-from mtptune.launch.builds.registry import find_capabilities
+from mtptune.launch.builds.planning import find_setup
 from mtptune.probe import profile as profiles
 from mtptune.probe.machine import probe_machine, resolve_profile
 from mtptune.sweep.runs import folder as runs
@@ -73,15 +71,16 @@ def propose(
     profile: Profile | _Path | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Proposal:
-    """The command line for a GGUF model, with a reason for each setting. No server is started.
+    """The command line for a GGUF model, with a reason for each setting. No weights are read.
 
     `engine` is a registered name, a path or a dialect. `profile` is a result of `probe`, a bundled name or
     a file; this machine otherwise. What is in `settings` is kept, and the rest is chosen around it.
     """
     fixed = Settings.from_values(settings or {})
-    target, drafter = read_with_drafter(Path(model), None if draft is None else Path(draft))
-    caps, program = find_capabilities(None if engine is None else os.fspath(engine))
-    made = proposing.propose(Setup(caps, target, _machine(profile), drafter), fixed, program)
+    files = Path(model), None if draft is None else Path(draft)
+    machine = None if profile is None else _machine(profile)
+    setup, program = find_setup(*files, None if engine is None else os.fspath(engine), machine, fixed)
+    made = proposing.propose(setup, fixed, program)
     return cast(Proposal, json.loads(json.dumps(made.to_json())))
 
 
@@ -96,9 +95,9 @@ def load_run(folder: _Path, *, summary: bool = False) -> pd.DataFrame:
     return summary_frame(run.samples) if summary else samples_frame(run.samples)
 
 
-def _machine(profile: Profile | _Path | None) -> profiles.Profile:
+def _machine(profile: Profile | _Path) -> profiles.Profile:
     if not isinstance(profile, Mapping):
-        return resolve_profile(None if profile is None else os.fspath(profile))
+        return resolve_profile(os.fspath(profile))
     try:
         return profiles.Profile.model_validate(dict(profile))
     except ValidationError as error:

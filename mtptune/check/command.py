@@ -17,6 +17,7 @@ from mtptune.core.findings import Finding, merge_findings
 from mtptune.core.progress import Progress, silent
 from mtptune.core.secrets import is_secret
 from mtptune.flags.capabilities import Capabilities, of_dialect
+from mtptune.flags.cards import card_variables
 from mtptune.flags.commands.argv import Flags, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.quoting import write_command
@@ -100,7 +101,7 @@ def check_command(
     caps, program = _capabilities(build, engine, family)
     findings = [*pasted.findings, *_reading_findings(pasted, caps, guessed=engine is None)]
     model, draft = (_read_file(pasted, flag, caps, findings) for flag in ("-m", "-md"))
-    setup = Setup(caps, model, _machine(profile, pasted), draft)
+    setup = Setup(caps, model, _machine(profile, pasted), draft, card_variables(os.environ))
     result = review(
         pasted.command,
         setup,

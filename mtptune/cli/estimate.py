@@ -58,19 +58,16 @@ def command(
     from mtptune.cli.output import print_json
     from mtptune.cli.plan_view import print_forecast
     from mtptune.core.errors import InputError
-    from mtptune.flags.drafter_match import read_with_drafter
     from mtptune.flags.propose.estimate import Figures, forecast_figures, forecast_model
-    from mtptune.flags.setup import Setup
     from mtptune.flags.tables.settings import Settings
-    from mtptune.launch.builds.registry import find_capabilities
+    from mtptune.launch.builds.planning import find_setup
     from mtptune.probe.machine import resolve_profile
 
     figures = Figures.from_options(**{name: arguments[name] for name in Figures.model_fields})
     if model:
         fixed = Settings.from_assignments(assignments or ())
-        target, drafter = read_with_drafter(model, draft)
-        caps, _ = find_capabilities(engine)
-        forecast = forecast_model(Setup(caps, target, resolve_profile(profile), drafter), figures, fixed)
+        setup, _ = find_setup(model, draft, engine, resolve_profile(profile) if profile else None, fixed)
+        forecast = forecast_model(setup, figures, fixed)
     elif draft or assignments:
         raise InputError("--draft and --set need a model.", "Name a GGUF file.")
     else:

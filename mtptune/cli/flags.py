@@ -19,17 +19,14 @@ def command(
     """Write the command line for a model, with a reason for each flag."""
     from mtptune.cli.output import print_json
     from mtptune.cli.plan_view import print_proposal
-    from mtptune.flags.drafter_match import read_with_drafter
     from mtptune.flags.propose.proposal import propose
-    from mtptune.flags.setup import Setup
     from mtptune.flags.tables.settings import Settings
-    from mtptune.launch.builds.registry import find_capabilities
+    from mtptune.launch.builds.planning import find_setup
     from mtptune.probe.machine import resolve_profile
 
     fixed = Settings.from_assignments(assignments or ())
-    target, drafter = read_with_drafter(model, draft)
-    caps, program = find_capabilities(engine)
-    proposal = propose(Setup(caps, target, resolve_profile(profile), drafter), fixed, program)
+    setup, program = find_setup(model, draft, engine, resolve_profile(profile) if profile else None, fixed)
+    proposal = propose(setup, fixed, program)
     if as_json:
         print_json(proposal.to_json())
     else:

@@ -8,6 +8,7 @@ from mtptune.core.findings import Finding
 from mtptune.core.printable import printable
 from mtptune.core.text import MIB
 from mtptune.core.units import size_text
+from mtptune.flags.commands.quoting import for_this_shell
 from mtptune.flags.predict.memory import Memory
 from mtptune.flags.predict.speculation import Speculation
 from mtptune.flags.predict.speed import Speed
@@ -32,7 +33,7 @@ def print_proposal(proposal: Proposal) -> None:
     _print_drafter_places(proposal.drafter_places)
     _print_table(("Estimated", ""), [*_memory_rows(proposal.memory), *_speed_rows(proposal.speed)])
     _print_findings(proposal.findings)
-    print_line(str(proposal.command), style="bold")
+    print_line(for_this_shell(proposal.command), style="bold")
 
 
 def print_forecast(forecast: Forecast) -> None:
@@ -127,7 +128,14 @@ def _memory_rows(memory: Memory) -> list[tuple[str, str]]:
     else:
         rows.append(("RAM", use(memory.ram_mib, memory.ram_budget_mib)))
         if memory.placement != "cpu":
-            rows.append(("VRAM", use(memory.vram_mib, memory.vram_budget_mib)))
+            source = " (as the engine reports)" * (memory.devices_from == "engine")
+            rows += [
+                (
+                    f"VRAM {one.card.name}",
+                    use(one.total_mib if one.is_whole else None, one.card.budget_mib()) + source,
+                )
+                for one in memory.devices
+            ] or [("VRAM", _size(memory.vram_mib))]
     return [*rows, ("Fits", _FITS[memory.fits])]
 
 

@@ -47,6 +47,14 @@ def command(
         str | None,
         typer.Option("--profile", metavar="NAME|FILE", help="Try the shared results in this profile first."),
     ] = None,
+    cache_types: Annotated[
+        str | None,
+        typer.Option(
+            "--cache-types",
+            metavar="TYPE,TYPE",
+            help="Let the search try these for K and V, such as q8_0. They change the output.",
+        ),
+    ] = None,
     max_vram: Annotated[
         str | None,
         typer.Option("--max-vram", metavar="SIZE", help="Reject what uses more VRAM, such as 7.5G."),
@@ -99,6 +107,9 @@ def command(
         shared=profile,
         crowds=parse_counts(concurrency) if concurrency else (),
         compare_drafter=compare_drafter,
+        cache_types=[str(Settings.from_values({"kv_type": kind}).kv_type) for kind in cache_types.split(",")]
+        if cache_types
+        else (),
     )
     if scheduler is None:
         carry_out(prepare_sweep(asked, request), out, dry_run=dry_run, as_json=as_json)

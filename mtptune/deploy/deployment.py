@@ -11,6 +11,7 @@ from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.deploy.winner import MODEL_FLAGS, Winner, engine_record, read_winner
 from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.cards import card_variables
 from mtptune.flags.commands.argv import Flags, joined, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.drafter_match import read_with_drafter
@@ -18,6 +19,7 @@ from mtptune.flags.propose.proposal import propose
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import role_of
 from mtptune.flags.tables.settings import Settings
+from mtptune.launch.builds.allocation import corrected
 from mtptune.launch.builds.engine import Engine, engine_findings, inspect_engine
 from mtptune.launch.builds.registry import find_engine
 from mtptune.launch.server.serve import with_engine_args
@@ -43,7 +45,8 @@ def of_model(
 ) -> Deployment:
     model, drafter = read_with_drafter(path, draft)
     build, profile = find_engine(engine), current_profile()
-    proposal = propose(Setup(build.caps, model, profile, drafter), fixed, str(build.path))
+    setup = Setup(build.caps, model, profile, drafter, card_variables(os.environ))
+    proposal = propose(corrected(setup, fixed, str(build.path)), fixed, str(build.path))
     return Deployment(
         with_engine_args(proposal.command, args),
         build.caps,

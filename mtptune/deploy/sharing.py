@@ -78,7 +78,9 @@ def _entry(run: Run, header: Header, result: Result) -> SharedResult:
     values = {
         "model": {key: model.get(key) for key in SharedModel.model_fields},
         "engine": {"dialect": engine.get("dialect"), "version": engine.get("version")},
-        "settings": Settings.from_values(best.settings).replace(extra=(), draft_model=None).given(),
+        "settings": Settings.from_values(best.settings)
+        .replace(extra=(), draft_model=None, tensor_split=None)
+        .given(),
         "objective": result.objective.value,
         "baseline_decode_tps": _rounded(result.baseline.decode_tps),
     }

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, wraps
+from itertools import count
+from string import ascii_letters
 from typing import Any, TypeVar, cast
 
+from mtptune.flags.cards import Card, card_variables
 from mtptune.flags.commands.argv import Flags, split_flags
 from mtptune.flags.commands.rendering import Rendered, render
 from mtptune.flags.setup import Setup
-from mtptune.flags.tables.drafters import DRAFT, MTP
+from mtptune.flags.tables.drafters import DRAFT, MTP, block_draft_len
 from mtptune.flags.tables.settings import Settings
 from mtptune.flags.with_defaults import Effective, effective
 from mtptune.model.info import ModelInfo
@@ -60,7 +63,27 @@ class Candidate:
                 return "this machine has no GPU"
             if self.build.gpu is False:
                 return "this build has no GPU back end, or sees no device"
+            if self.machine and self.machine.gpus and not self.setup.cards:
+                return f"{' and '.join(card_variables(self.setup.env))} hides every GPU"
         return "the device is set to none" if self.extra.value("-dev") == "none" else None
+
+    @cached_property
+    def offered_cards(self) -> list[Card]:
+        """Those that --device leaves, in its order. Empty where they are not known."""
+        if self.uses_rpc or self.no_gpu:
+            return []
+        by_name = {card.name: card for card in self.setup.cards}
+        # A dialect has no back end of its own, so there the number decides.
+        by_number = dict(zip(map(str, count()), self.setup.cards, strict=False))
+        names = (self.extra.value("-dev") or ",".join(by_name)).split(",")
+        found = [by_name.get(name) or by_number.get(name.lstrip(ascii_letters)) for name in names]
+        return [replace(card, name=name) for card, name in zip(found, names, strict=True) if card]
+
+    @cached_property
+    def cards(self) -> list[Card]:
+        """Those that the model is divided among."""
+        first = self.extra.integer("-mg") or 0
+        return self.offered_cards[first : first + 1] if self.run.split_mode == "none" else self.offered_cards
 
     @property
     def may_use_gpu(self) -> bool:
@@ -111,6 +134,11 @@ class Candidate:
     @property
     def drafts_steadily(self) -> bool:
         return any(kind.is_steady for kind in self.settings.drafters)
+
+    @property
+    def block_draft_len(self) -> int | None:
+        """The longest draft of a drafter that writes a whole block in one pass."""
+        return block_draft_len(self.draft) if self.draft and self.drafts_from_file else None
 
     @property
     def needs_whole_batch(self) -> bool:

@@ -16,6 +16,13 @@ _OPTION = re.compile(rf" {{0,9}}(?P<names>{_NAME}(?:(?:,\s*|\s+){_NAME})*),?(?P<
 
 
 @dataclass(frozen=True)
+class Device:
+    name: str  # in flags and logs, such as CUDA0
+    model: str
+    size_mib: int | None = None
+
+
+@dataclass(frozen=True)
 class Capabilities:
     dialect: str
     options: frozenset[str]  # every spelling that the build accepts
@@ -23,7 +30,7 @@ class Capabilities:
     gpu: bool | None = None  # has a GPU back end and sees a device
     isa: tuple[str, ...] | None = None
     valued: frozenset[str] = frozenset()  # the options that are shown with a value
-    gpu_buffer: str | None = None  # the first GPU's name in a tensor override, such as CUDA0
+    devices: tuple[Device, ...] = ()  # as far as the build names them
     from_binary: bool = False
 
     @property
@@ -66,7 +73,7 @@ def of_dialect(name: str) -> Capabilities:
 
 
 def from_help(
-    text: str, *, gpu: bool | None = None, isa: Iterable[str] | None = None, gpu_buffer: str | None = None
+    text: str, *, gpu: bool | None = None, isa: Iterable[str] | None = None, devices: tuple[Device, ...] = ()
 ) -> Capabilities:
     """Read the output of `llama-server --help`. Raises InputError if it is something else."""
     entries = {name: entry for entry in _entries(text) if not entry.removed for name in entry.names}
@@ -91,7 +98,7 @@ def from_help(
         gpu=gpu,
         isa=None if isa is None else tuple(isa),
         valued=frozenset(name for name, entry in entries.items() if entry.valued),
-        gpu_buffer=gpu_buffer,
+        devices=devices,
         from_binary=True,
     )
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from mtptune.core.errors import InputError
-from mtptune.flags.tables.drafters import DRAFT, kind_of_file
+from mtptune.flags.tables.dialects import DIALECTS, FAMILIES, Dialect
+from mtptune.flags.tables.drafters import DFLASH, DRAFT, kind_of_file
 from mtptune.model.info import ASSISTANT_ARCHS, ModelInfo
 from mtptune.model.reader import read_model
 
@@ -31,9 +32,42 @@ def check_drafter(model: ModelInfo, draft: ModelInfo) -> None:
 def drafter_problem(model: ModelInfo, draft: ModelInfo) -> str | None:
     if draft.is_mtp_drafter:
         return _head_problem(model, draft) or (_vocabulary_problem(model, draft) if draft.tokens else None)
+    if kind_of_file(draft) is DFLASH:
+        return _features_problem(model, draft)
     if kind_of_file(draft) is not DRAFT:
         return None  # these borrow the target's vocabulary, or map their own to it
     return _vocabulary_problem(model, draft) or _special_token_problem(model, draft)
+
+
+def format_problem(draft: ModelInfo, dialect: Dialect) -> tuple[str, str] | None:
+    """Why this engine cannot read a DFlash file, and which can. Both read one with experts."""
+    if kind_of_file(draft) is not DFLASH or draft.arch in dialect.dflash_archs or draft.is_moe:
+        return None
+    other = next(DIALECTS[name] for name in FAMILIES if draft.arch in DIALECTS[name].dflash_archs)
+    return (
+        f"{draft.path.name} is a DFlash drafter in {other.project}'s format, which {dialect.project} "
+        "cannot load.",
+        f"Use --engine {other.name}, or a file that was converted for {dialect.project}.",
+    )
+
+
+def check_format(draft: ModelInfo, dialect: Dialect) -> None:
+    if problem := format_problem(draft, dialect):
+        raise InputError(*problem)
+
+
+def _features_problem(model: ModelInfo, draft: ModelInfo) -> str | None:
+    """A DFlash drafter reads the hidden states of some of the model's layers, laid end to end."""
+    keys = (f"{draft.arch}.{key}" for key in ("target_layers", "dflash.target_layer_ids"))
+    layers = next((listed for key in keys if isinstance(listed := draft.metadata.get(key), tuple)), ())
+    inputs = [t.shape[0] for t in draft.tensors if t.name in ("fc.weight", "dflash_fc.weight") and t.shape]
+    features = draft.number("dflash.n_target_features") or max(inputs, default=0)
+    width = features // len(layers) if features and layers else draft.number("embedding_length")
+    if width and width != (own := model.number("embedding_length")):
+        return f"it expects hidden states {width} wide, and the model's are {own}"
+    if (deepest := max((n for n in layers if isinstance(n, int)), default=0)) > model.n_layers:
+        return f"it reads layer {deepest}, and the model has {model.n_layers}"
+    return None
 
 
 def _head_problem(model: ModelInfo, draft: ModelInfo) -> str | None:

@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.cards import Buffers, Card, visible_cards
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Gpu, Node, Profile
-
-# For the driver's context and a scratch pool that grows with the first long prompt. Both engines' own margin.
-VRAM_RESERVE_MIB = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,24 +19,21 @@ class Setup:
     draft: ModelInfo | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     has_unread_draft: bool = False  # a command names a drafter's file that is not here
+    wants_all_logits: bool = False  # the program is a tool that does, and not the server
+    # By card: what the build said that it allocates, less what the rule gave for the same command.
+    corrections: Mapping[str, Buffers] = field(default_factory=dict)
 
     @cached_property
+    def cards(self) -> list[Card]:
+        return visible_cards(self.machine, self.build, self.env)
+
+    @property
     def gpus(self) -> list[Gpu]:
-        """Cards, in preference to an integrated GPU. A build that was not inspected is taken to use them."""
-        if self.machine is None or self.build.gpu is False:
-            return []
-        return [gpu for gpu in self.machine.gpus if not gpu.unified] or self.machine.gpus[:1]
+        return [card.gpu for card in self.cards]
 
     @property
     def is_unified(self) -> bool:
         return any(gpu.unified for gpu in self.gpus)
-
-    @property
-    def vram_budget_mib(self) -> float | None:
-        """All cards' memory less the reserve. None for unified memory, and where a size is unknown."""
-        if not self.gpus or any(gpu.unified or not gpu.vram_mib for gpu in self.gpus):
-            return None
-        return sum(max(0, (gpu.vram_mib or 0) - VRAM_RESERVE_MIB) for gpu in self.gpus)
 
     @cached_property
     def nodes(self) -> list[Node]:

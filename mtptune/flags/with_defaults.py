@@ -5,6 +5,7 @@ from functools import partial
 
 from mtptune.flags.commands.argv import Flags
 from mtptune.flags.tables.dialects import Dialect
+from mtptune.flags.tables.drafters import NGRAM
 from mtptune.flags.tables.settings import Settings
 from mtptune.model.info import ModelInfo
 
@@ -26,6 +27,7 @@ class Effective:
     mmap: bool
     repack: bool
     draft_len: int
+    split_mode: str
 
     @property
     def ctx_per_request(self) -> int | None:
@@ -41,8 +43,8 @@ def effective(settings: Settings, extra: Flags, model: ModelInfo | None, dialect
         shared_cache=dialect.shares_cache and (settings.slots is None or "-kvu" in extra),
         batch=value("batch"),
         ubatch=min(value("ubatch"), value("batch")),
-        k_type=extra.value("-ctk") or value("kv_type"),
-        v_type=extra.value("-ctv") or value("kv_type"),
+        k_type=extra.value("-ctk") or settings.k_type or value("kv_type"),
+        v_type=extra.value("-ctv") or settings.v_type or value("kv_type"),
         flash_attn=value("flash_attn") and not (model and model.arch in NO_FLASH_ATTN_ARCHS),
         mla=value("mla"),
         compact_window="--swa-full" not in extra
@@ -50,5 +52,6 @@ def effective(settings: Settings, extra: Flags, model: ModelInfo | None, dialect
         else "--swa-compress" in extra and may_compress,
         mmap=value("mmap") and not (dialect.rewrites_in_place and value("repack")),
         repack=value("repack"),
-        draft_len=value("draft_len"),
+        draft_len=(settings.drafters == (NGRAM,) and settings.ngram_len) or value("draft_len"),
+        split_mode=extra.value("-sm") or value("split_mode"),
     )

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -32,12 +32,12 @@ class Tensor:
         match = _BLOCK.match(self.name)
         return int(match[1]) if match else None
 
-    @property
+    @cached_property
     def is_expert(self) -> bool:
         """Routed experts, of which a token reads only some."""
         return "_exps." in self.name or "_chexps." in self.name
 
-    @property
+    @cached_property
     def is_lookup(self) -> bool:
         return self.name.startswith(_LOOKUPS)
 
@@ -158,6 +158,18 @@ class ModelInfo:
         """The matrix that gives the logits: the embedding table, where the two are tied."""
         by_name = {tensor.name: tensor for tensor in self.tensors}
         return by_name.get("output.weight") or by_name.get("token_embd.weight")
+
+    @cached_property
+    def by_layer(self) -> Mapping[int | None, Sequence[Tensor]]:
+        """None holds the tensors outside the blocks."""
+        groups: dict[int | None, list[Tensor]] = {}
+        for tensor in self.tensors:
+            groups.setdefault(tensor.layer, []).append(tensor)
+        return groups
+
+    @cached_property
+    def layer_bytes(self) -> Mapping[int | None, int]:
+        return {layer: sum(tensor.size_bytes for tensor in own) for layer, own in self.by_layer.items()}
 
     @cached_property
     def expert_share(self) -> float:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from mtptune.check.readers.shell import parse_command
 from mtptune.core.errors import InputError
-from mtptune.flags.capabilities import from_help, of_dialect
+from mtptune.flags.capabilities import Device, from_help, of_dialect
 from mtptune.flags.commands.argv import split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
@@ -27,7 +27,7 @@ from mtptune.model.reader import read_model
 from tests.support.gguf_files import write_model
 
 IK, JUNE, OLD, NEW = map(of_dialect, DIALECTS)
-PATCHED = replace(NEW, options=NEW.options | {"--cpu-mtp"}, gpu_buffer="Vulkan0")
+PATCHED = replace(NEW, options=NEW.options | {"--cpu-mtp"}, devices=(Device("Vulkan0", ""),))
 
 counts, switches = st.integers(1, 4096), st.booleans()
 SPECS = ("none", "mtp", "draft", "ngram", "ngram+mtp", "ngram+draft", "ngram-simple", "suffix", "dflash")

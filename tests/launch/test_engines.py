@@ -61,7 +61,7 @@ def test_a_real_binary_without_its_libraries_names_one(portable_path, tmp_path):
 def test_devices_and_instruction_sets(tmp_path, family):
     engine = inspect_engine(write_fake_server(tmp_path / "s", family=family, isa=["AVX"], gpus=["RTX (A)"]))
     assert (engine.devices, engine.back_ends) == (("CUDA0: RTX (A)",), ("CUDA",))
-    assert (engine.caps.gpu, engine.caps.gpu_buffer, engine.caps.isa) == (True, "CUDA0", ("avx",))
+    assert (engine.caps.gpu, engine.caps.devices[0].name, engine.caps.isa) == (True, "CUDA0", ("avx",))
 
 
 def test_what_a_build_does_not_say_is_unknown(tmp_path):

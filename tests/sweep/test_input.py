@@ -181,6 +181,10 @@ def test_bad_input_gets_one_message_before_anything_starts(cli, fake, model, tmp
         ("ubatch: 64,512", [64, 512]),
         ("batch: [512,1,024, 2,048]", [512, 1024, 2048]),
         ("threads: 4,128", [4, 128]),
+        ("tensor_split: 3,1", ["3,1"]),
+        ("tensor_split: [3, 1]", ["3,1"]),
+        ("tensor_split: [3,1, 1,1]", ["3,1", "1,1"]),
+        ('tensor_split: ["3,1", 0.4/0.6, [1, 2]]', ["3,1", "0.4,0.6", "1,2"]),
     ],
 )
 def test_sizes_in_a_grid_read_as_people_mean_them(tmp_path, line, values):

@@ -86,7 +86,10 @@ class Case:
     def candidates(self) -> tuple[Candidate, Candidate]:
         """The command on this machine, and with only what is certain of the machine that it is for."""
         is_unread = "-md" in self.flags and self.setup.draft is None
-        here = Candidate(replace(self.setup, env=self.command.env, has_unread_draft=is_unread), self.settings)
+        here = Candidate(
+            replace(self.setup, env={**self.setup.env, **self.command.env}, has_unread_draft=is_unread),
+            self.settings,
+        )
         if not self.elsewhere:
             return here, here
         build = replace(self.caps, gpu=False) if here.no_gpu and not self.doubts_no_gpu else self.caps

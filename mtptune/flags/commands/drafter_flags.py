@@ -5,6 +5,7 @@ from typing import Any
 
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.commands.argv import Flags, Words
+from mtptune.flags.commands.spelling import are_valid
 from mtptune.flags.tables.settings import ALL_LAYERS
 from mtptune.model.info import ModelInfo
 
@@ -33,7 +34,7 @@ def write_head_place(place: str, caps: Capabilities, model: ModelInfo | None) ->
     if caps.has("--cpu-mtp") and place == "cpu":
         return [("--cpu-mtp",)]
     if caps.has("--cpu-mtp") and recurrent:
-        return [("--cpu-mtp",), _rule(model, caps.gpu_buffer or "CUDA0")]
+        return [("--cpu-mtp",), _rule(model, caps.devices[0].name if caps.devices else "CUDA0")]
     mode = caps.spelling("--spec-ckpt-mode")
     snapshots: list[Words] = [(mode, "cpu")] if mode and recurrent else []
     if place == "cpu":
@@ -84,6 +85,9 @@ def read_file_settings(flags: Flags, caps: Capabilities) -> dict[str, Any]:
         flags.drop("-ngld")
         if not layers:
             flags.take("-devd", "none")
+    if values.get("drafter_on") != "cpu" and are_valid(card := {"drafter_device": flags.value("-devd")}):
+        flags.drop("-devd")
+        values |= card
     return values
 
 

@@ -38,6 +38,10 @@ def read_settings(command: Command, caps: Capabilities) -> Parsed:
     flags.drop("-m", "-md")
     values = read_values(flags, caps)
     values |= _read_speculation(flags, caps, has_file=draft is not None)
+    if "mtp_output_type" in values and not any(
+        k.uses_model for k in Settings(spec=values.get("spec")).drafters
+    ):
+        flags.groups.append(("-mtprot", values.pop("mtp_output_type")))  # no setting would write it back
     prefix = _read_numa(command.prefix, values)
     if caps.traits.fits_unasked and places_weights(values):
         flags.take("--fit", "off")
@@ -76,9 +80,11 @@ def _read_options(stages: list[Stage], flags: Flags, caps: Capabilities) -> dict
                 values[name] = text
                 stage.options.pop(key, None)
                 flags.drop(*filter(None, [flag]))
-    bare = Stage(main_stage(stages).kind, {"n_max": values.get("draft_len", "")})
-    for key, value in implied_options(bare, caps).items():
-        flags.take(str(option_flag(bare, key, caps)), value)
+    for stage in stages:
+        length = values.get("draft_len" if stage is main_stage(stages) else "ngram_len", "")
+        bare = Stage(stage.kind, {"n_max": length})
+        for key, value in implied_options(bare, caps).items():
+            flags.take(str(option_flag(bare, key, caps)), value)
     return values
 
 

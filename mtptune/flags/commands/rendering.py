@@ -26,7 +26,7 @@ from mtptune.flags.tables.drafters import MTP
 from mtptune.flags.tables.settings import STAGE_SETTINGS, TABLE, Settings, needing
 from mtptune.model.info import ModelInfo
 
-_DRAFTER_SETTINGS = ("drafter_on", "drafter_threads")
+_DRAFTER_SETTINGS = ("drafter_on", "drafter_device", "drafter_threads")
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ def places_weights(values: dict[str, Any]) -> str | None:
     placing = {
         "gpu_layers": values.get("gpu_layers") is not None,
         "cpu_moe": bool(values.get("cpu_moe")),
+        "tensor_split": bool(values.get("tensor_split")),
         "drafter_on": values.get("drafter_on") in ("cpu", "hybrid"),
     }
     return next((name for name, places in placing.items() if places), None)
@@ -125,12 +126,21 @@ class _Writer:
         return ("numactl", *(word for words in options.values() for word in words)) if options else ()
 
     def write_table(self) -> None:
+        if not any(kind.uses_model for kind in self.settings.drafters):
+            self._skip("mtp_output_type", "no model drafts")
+            self.pending.pop("mtp_output_type", None)
         written = write_values(self.pending, self.caps)
         for (first, *others), groups in written:
             self._add(first, groups)
             self.by_setting |= dict.fromkeys(others, self.by_setting[first])
+        if "kv_type" in self.pending and {"k_type", "v_type"} <= self.by_setting.keys():
+            self.by_setting["kv_type"] = ()
         for name in self.pending:
-            if TABLE[name].ways and not any(name in names for names, _ in written):
+            if (
+                name not in self.by_setting
+                and TABLE[name].ways
+                and not any(name in names for names, _ in written)
+            ):
                 self._refuse(name, "it has no flag for that")
 
     def write_speculation(self) -> None:
@@ -209,6 +219,10 @@ class _Writer:
             if not has_file:
                 raise Inexpressible("a head inside the model runs on the model's threads")
             return drafter_flags.write_threads(value, self.caps)
+        if name == "drafter_device":
+            if not has_file or self.settings.drafter_on == "cpu":
+                raise Inexpressible("only a drafter's own file on a GPU can be given a card")
+            return [("-devd", value)]
         if has_file:
             return drafter_flags.write_file_place(value, self.caps, is_mtp=stage.row is MTP)
         return drafter_flags.write_head_place(value, self.caps, self.model)

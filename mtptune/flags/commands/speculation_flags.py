@@ -116,7 +116,7 @@ def chain_problem(stages: list[Stage], caps: Capabilities) -> str | None:
     if sum(stage.uses_model for stage in stages) > 1:
         return "only one stage can draft with a model"
     if not caps.traits.chains_freely and len(stages) > 1:
-        if len(stages) > 2 or stages[0].uses_model or not stages[1].row.is_steady:
+        if len(stages) > 2 or stages[0].uses_model or not stages[1].row.follows_lookups:
             return "a chain must be one n-gram or suffix stage followed by mtp or draft"
         if caps.traits.inline_stages == "in_chains" and not caps.has("--spec-stage"):
             return "it cannot chain stages"

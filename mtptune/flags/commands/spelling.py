@@ -28,6 +28,9 @@ def _fits(way: Way, caps: Capabilities) -> bool:
 def write_values(values: Mapping[str, Any], caps: Capabilities) -> list[tuple[tuple[str, ...], list[Words]]]:
     """The flags for each setting, or group of settings, that the build can express."""
     left = dict(values)
+    if "kv_type" in left and left.keys() & {"k_type", "v_type"}:
+        both = left.pop("kv_type")
+        left = {"k_type": both, "v_type": both} | left
     written = []
     for setting, way in spellings_for(caps):
         carried = {setting: way.value, **way.also}
@@ -45,6 +48,8 @@ def read_values(flags: Flags, caps: Capabilities) -> dict[str, Any]:
     for way, read in sorted(found, key=lambda pair: last_use[canonical(pair[0].flags[0][0])]):
         values |= read  # of --mmap and --no-mmap, the later counts
         flags.drop(*(group[0] for group in way.flags))
+    if "kv_type" in values:
+        del values["k_type"], values["v_type"]
     return values
 
 

@@ -22,7 +22,7 @@ _PLAIN = frozenset(
         "jais", "llama", "minicpm", "minicpm3", "minimax-m2", "mistral3", "mpt", "nemotron", "olmo", "olmoe",
         "openelm", "orion", "phi2", "phi3", "phimoe", "plamo", "qwen", "qwen2", "qwen2moe", "qwen2vl",
         "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", "refact", "seed_oss", "smollm3", "stablelm",
-        "starcoder", "starcoder2", "xverse",
+        "starcoder", "starcoder2", "xverse", "dflash", "dflash-draft",
     )
 )  # fmt: skip
 # One layer in this many is full, and the others slide. A pattern in the header comes first; 0 requires one.

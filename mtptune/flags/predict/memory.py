@@ -1,18 +1,39 @@
 """How much RAM and VRAM a launch needs, and whether the machine has it."""
 
-from dataclasses import asdict, dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from mtptune.core.text import MIB
 from mtptune.flags.candidate import Candidate, remembered
 from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.cards import Buffers, Card
 from mtptune.flags.predict.cache_size import Cache, cache_size
-from mtptune.flags.predict.placement import Placement, place, place_drafter, total_bytes
+from mtptune.flags.predict.compute import head_compute, model_compute
+from mtptune.flags.predict.placement import HOST, Placement, drafter_of, place, place_drafter, total_bytes
 from mtptune.flags.predict.repack import is_mapped, repacked
+from mtptune.flags.tables.drafters import NGRAM
 from mtptune.flags.with_defaults import Effective
 from mtptune.model.info import ModelInfo
+from mtptune.model.tensor_types import BY_NAME
 
 _PROCESS_MIB = 64  # the server's code, vocabulary and threads; a guess
+
+
+@dataclass(frozen=True)
+class DeviceMemory(Buffers):
+    card: Card = field(kw_only=True)
+    is_whole: bool = True  # or a cache of unknown size is missing from it
+
+    def to_json(self) -> dict[str, Any]:
+        known = {"context_mib": self.context_mib, "total_mib": self.total_mib} if self.is_whole else {}
+        sizes = {"model_mib": self.model_mib, "compute_mib": self.compute_mib} | known
+        keys = ("model_mib", "context_mib", "compute_mib", "total_mib")
+        rounded = {key: round(sizes[key], 2) if key in sizes else None for key in keys}
+        return {"name": self.card.name, **rounded, "budget_mib": self.card.budget_mib()}
 
 
 @dataclass(frozen=True)
@@ -25,7 +46,7 @@ class Memory:
     vram_mib: float | None
     state_mib: float | None  # recurrent state, with its snapshots
     drafter_mib: float | None  # a draft file's weights and cache, or an MTP head's cache
-    compute_mib: float  # a rough allowance
+    compute_mib: float
     host_weights_mib: float  # what mlock has to lock
     private_mib: float  # weights that are not backed by the file, and so cannot be dropped from RAM
     known_ram_mib: float  # lower bounds, for when a cache is unknown
@@ -34,6 +55,8 @@ class Memory:
     vram_budget_mib: float | None
     placement: str  # cpu, gpu or split
     unified: bool
+    devices: tuple[DeviceMemory, ...]
+    devices_from: str  # rule, or engine where the build was asked
 
     @property
     def fits_ram(self) -> bool | None:
@@ -46,7 +69,8 @@ class Memory:
     def fits_vram(self) -> bool | None:
         if self.unified or self.vram_mib == 0:
             return True
-        return _fits(self.known_vram_mib, self.vram_mib is not None, self.vram_budget_mib)
+        each = [_fits(one.total_mib, one.is_whole, one.card.budget_mib()) for one in self.devices]
+        return False if False in each else None if None in each or not each else True
 
     @property
     def fits(self) -> bool | None:
@@ -54,11 +78,11 @@ class Memory:
         return False if False in sides else None if None in sides else True
 
     def to_json(self) -> dict[str, Any]:
-        shown = {key: value for key, value in asdict(self).items() if not key.startswith("known_")}
+        shown = {key: value for key, value in vars(self).items() if not key.startswith("known_")}
         rounded = {
             key: round(value, 2) if isinstance(value, float) else value for key, value in shown.items()
         }
-        return rounded | {"fits": self.fits}
+        return rounded | {"devices": [device.to_json() for device in self.devices], "fits": self.fits}
 
 
 def _fits(needed: float, complete: bool, budget: float | None) -> bool | None:
@@ -69,81 +93,147 @@ def _fits(needed: float, complete: bool, budget: float | None) -> bool | None:
 
 @dataclass
 class _Tally:
-    """Bytes on each side, keyed by whether the side is the GPU."""
+    """Bytes by device and by the field of `Buffers` that they belong to."""
 
-    sizes: dict[bool, float]
-    unknown: set[bool]
-    kv_offload: bool
+    c: Candidate
+    sizes: dict[tuple[int, str], float] = field(default_factory=lambda: defaultdict(float))
+    unknown: set[int] = field(default_factory=set)
 
-    def add(self, size: float, on_gpu: bool) -> float:
-        self.sizes[on_gpu] += size
+    def add(self, size: float, device: int, part: str = "model_mib") -> float:
+        self.sizes[device, part] += size
         return size
 
     def add_weights(self, placement: Placement) -> float:
-        return self.add(total_bytes(placement.host), False) + self.add(total_bytes(placement.gpu), True)
+        on_cards = placement.by_card(attrgetter("size_bytes"))
+        return self.add(total_bytes(placement.host), HOST) + sum(map(self.add, on_cards, count()))
 
-    def add_cache(self, sizes: dict[int, float], blocks: frozenset[int]) -> float:
-        return sum(self.add(size, self.kv_offload and layer in blocks) for layer, size in sizes.items())
+    def add_cache(self, sizes: Mapping[int, float], placement: Placement) -> float:
+        for layer, size in sizes.items():
+            for device, share in self._holders(layer, placement):
+                self.add(size * share, device, "context_mib")
+        return sum(sizes.values())
 
-    def add_unknown_cache(self, placement: Placement) -> None:
-        on_gpu = self.kv_offload and bool(placement.gpu_blocks)
-        self.unknown |= {on_gpu, on_gpu and 0 in placement.gpu_blocks}
+    def add_compute(self, sizes: Mapping[int, float]) -> float:
+        return sum(self.add(size, device, "compute_mib") for device, size in sizes.items())
 
-    def mib(self, on_gpu: bool) -> float | None:
-        return None if on_gpu in self.unknown else self.sizes[on_gpu] / MIB
+    def add_unknown_cache(self, model: ModelInfo, placement: Placement) -> None:
+        self.unknown |= {
+            device for n in range(model.n_layers or 1) for device, _ in self._holders(n, placement)
+        }
+
+    def _holders(self, layer: int, placement: Placement) -> Iterable[tuple[int, float]]:
+        layout = placement.layout
+        if self.c.settings.kv_offload is False or layer not in layout.cards:
+            return [(HOST, 1)]
+        is_cut = layout.is_spread and self.c.run.split_mode != "row"
+        return enumerate(layout.shares) if is_cut else [(layout.cards[layer], 1)]
+
+    def mib(self, *, on_gpu: bool) -> float:
+        return sum(size for (device, _), size in self.sizes.items() if (device != HOST) == on_gpu) / MIB
+
+    def apply_corrections(self) -> None:
+        for index, card in enumerate(self.c.cards):
+            if (known := self.c.setup.corrections.get(card.name)) and self.sizes[index, "model_mib"]:
+                for part, mib in vars(known).items():
+                    self.add(max(mib * MIB, -self.sizes[index, part]), index, part)
+                self.unknown.discard(index)
+
+    def devices(self) -> tuple[DeviceMemory, ...]:
+        parts = vars(Buffers())
+        return tuple(
+            DeviceMemory(
+                **{part: self.sizes[index, part] / MIB for part in parts},
+                card=card,
+                is_whole=index not in self.unknown,
+            )
+            for index, card in enumerate(self.c.cards)
+        )
 
 
 @remembered
 def estimate_memory(c: Candidate) -> Memory:
-    model, settings, run, caps = c.known_model, c.settings, c.run, c.build
-    placement, head = place(c), c.drafts_from_head
-    tally = _Tally({False: _PROCESS_MIB * MIB, True: 0}, set(), settings.kv_offload is not False)
-
+    model, run, caps = c.known_model, c.run, c.build
+    placement, head, tally = place(c), c.drafts_from_head, _Tally(c)
+    tally.add(_PROCESS_MIB * MIB, HOST)
     tally.add_weights(placement)
     mapped = is_mapped(c)
-    host_weights = total_bytes(placement.host) + tally.add(_tied_copy_bytes(model, placement, mapped), False)
+    host_weights = total_bytes(placement.host) + tally.add(_tied_copy_bytes(model, placement, mapped), HOST)
     private = host_weights
     if mapped:
         # Mainline keeps the mapped original beside each repacked copy.
-        private = tally.add(total_bytes(repacked(c)) if run.repack else 0, False)
-    compute = tally.add(_compute_bytes(model, run) * (2 if head else 1), bool(placement.gpu))
+        private = tally.add(total_bytes(repacked(c)) if run.repack else 0, HOST)
+    _add_copies(tally, c)
+    compute = tally.add_compute(model_compute(c))
+    if head:
+        compute += tally.add_compute(head_compute(c))
     if head and c.traits.mtp_in_main_context:
-        compute += tally.add(mtp_output_bytes(model, run.batch), False)
-
+        compute += tally.add_compute({HOST: mtp_output_bytes(model, run.batch)})
     kv = state = drafter = None
     if cache := cache_size(model, run, caps):
         own_layers = model.n_blocks if head and c.traits.mtp_in_main_context else model.n_layers
-        kv = tally.add_cache(_layers(cache, range(own_layers)), placement.gpu_blocks)
+        kv = tally.add_cache(_layers(cache, range(own_layers)), placement)
         state = _add_state(tally, cache, c)
         head_cache = head and cache_size(model, _drafter_run(c), caps)
-        drafter = (
-            tally.add_cache(_layers(head_cache, model.mtp_layers), placement.gpu_blocks) if head_cache else 0
-        )
+        drafter = tally.add_cache(_layers(head_cache, model.mtp_layers), placement) if head_cache else 0
     else:
-        tally.add_unknown_cache(placement)
+        tally.add_unknown_cache(model, placement)
     if (draft := c.draft) and c.drafts_from_file:
         own = place_drafter(c)
         host_weights += total_bytes(own.host)
-        compute += tally.add(_compute_bytes(draft, run), bool(own.gpu))
+        compute += tally.add_compute(model_compute(drafter_of(c)))
         drafter = _add_drafter(tally, draft, own, _drafter_run(c), caps)
-
+    tally.apply_corrections()
+    budgets = [card.budget_mib() for card in c.cards]
     return Memory(
-        weights_mib=total_bytes({*placement.host, *placement.gpu}) / MIB,
+        weights_mib=(total_bytes(placement.host) + total_bytes(placement.gpu) - _twice(model, placement))
+        / MIB,
         kv_mib=_mib(kv),
-        ram_mib=tally.mib(False),
-        vram_mib=tally.mib(True),
+        ram_mib=None if HOST in tally.unknown else tally.mib(on_gpu=False),
+        vram_mib=None if tally.unknown - {HOST} else tally.mib(on_gpu=True),
         state_mib=_mib(state),
         drafter_mib=_mib(drafter),
         compute_mib=compute / MIB,
         host_weights_mib=host_weights / MIB,
         private_mib=private / MIB,
-        known_ram_mib=tally.sizes[False] / MIB,
-        known_vram_mib=tally.sizes[True] / MIB,
+        known_ram_mib=tally.mib(on_gpu=False),
+        known_vram_mib=tally.mib(on_gpu=True),
         ram_budget_mib=c.ram_budget_mib,
-        vram_budget_mib=None if c.uses_rpc else c.setup.vram_budget_mib,
+        vram_budget_mib=sum(filter(None, budgets)) if budgets and None not in budgets else None,
         placement=placement.kind,
         unified=c.setup.is_unified and not c.uses_rpc,
+        devices=tally.devices(),
+        devices_from="engine" if c.setup.corrections else "rule",
     )
+
+
+def _twice(model: ModelInfo, placement: Placement) -> int:
+    """A tied embedding table that is both in RAM and on a card."""
+    output = model.output_tensor
+    is_in_both = all(any(tensor is output for tensor in side) for side in (placement.host, placement.gpu))
+    return output.size_bytes if output and is_in_both else 0
+
+
+def _add_copies(tally: _Tally, c: Candidate) -> None:
+    """Of weights: the expert cache, and the head's own output matrix."""
+    layout = place(c).layout
+    if c.settings.expert_cache_mib and place(c).overridden:
+        for card, share in enumerate(layout.shares):
+            tally.add(c.settings.expert_cache_mib * MIB * share, card, "context_mib")
+    tally.add(
+        mtp_output_copy_bytes(c, c.settings.mtp_output_type), layout.cards.get(c.known_model.n_blocks, HOST)
+    )
+
+
+def mtp_output_copy_bytes(c: Candidate, type_name: str | None) -> int:
+    """0 where the engine makes none, as when it would be no smaller."""
+    model = c.known_model
+    if (
+        not (type_name and (output := model.output_tensor))
+        or model.arch not in c.traits.requantises_output_of
+    ):
+        return 0
+    size = BY_NAME[type_name.upper()].size_bytes(output.shape) or 0
+    return size if size < output.size_bytes else 0
 
 
 def mtp_output_bytes(model: ModelInfo, batch: int) -> int:
@@ -174,13 +264,21 @@ def _drafter_run(c: Candidate) -> Effective:
 def _add_state(tally: _Tally, cache: Cache, c: Candidate) -> float:
     """Recurrent state cannot be rewound, so speculation keeps a copy of it for each draft position."""
     placement, whole = place(c), c.traits.saves_whole_states
-    state = tally.add_cache(cache.state, placement.gpu_blocks)
-    if not any(whole or kind.snapshots_state for kind in c.settings.drafters):
+    state, copies = tally.add_cache(cache.state, placement), snapshot_count(c)
+    if not copies:
         return state
     if c.settings.drafter_on in ("cpu", "hybrid") and placement.gpu and c.build.keeps_snapshots_in_ram:
-        return state + tally.add(state * (1 if whole else c.run.draft_len), False)
-    snapshots = {layer: size * c.run.draft_len for layer, size in cache.state.items()}
-    return state + tally.add_cache(snapshots, placement.gpu_blocks)
+        return state + tally.add(state * (1 if whole else copies), HOST, "context_mib")
+    return state + tally.add_cache({layer: size * copies for layer, size in cache.state.items()}, placement)
+
+
+def snapshot_count(c: Candidate) -> int:
+    kinds = c.settings.drafters
+    if not c.traits.snapshots_longest_stage:
+        return c.run.draft_len * any(kind.snapshots_state for kind in kinds)
+    lookups = [kind for kind in kinds[:-1] if not kind.uses_model]
+    longest = (c.settings.ngram_len if NGRAM in lookups else None) or c.traits.defaults["draft_len"]
+    return max(c.run.draft_len * bool(kinds), longest * bool(lookups))
 
 
 def _add_drafter(
@@ -189,19 +287,8 @@ def _add_drafter(
     weights = tally.add_weights(placement)
     cache = cache_size(draft, run, caps)
     if cache is None:
-        tally.add_unknown_cache(placement)
+        tally.add_unknown_cache(draft, placement)
         return None
     if draft.is_mtp_drafter:
-        return weights + tally.add_cache(_layers(cache, draft.mtp_layers), placement.gpu_blocks)
-    return weights + tally.add_cache(
-        _layers(cache, range(draft.n_layers)) | cache.state, placement.gpu_blocks
-    )
-
-
-def _compute_bytes(model: ModelInfo, run: Effective) -> float:
-    """The widest step of one micro-batch, in f32: the logits, the feed-forward layer, or attention."""
-    width, ctx = model.number("embedding_length"), run.ctx or 0
-    experts = model.number("expert_used_count") * (model.number("expert_feed_forward_length") + width)
-    feed_forward = 3 * max(model.number("feed_forward_length"), experts)
-    attention = ctx * (1 if run.flash_attn else 1 + model.number("attention.head_count"))
-    return 4 * min(run.ubatch, ctx or run.ubatch) * (max(model.n_vocab, feed_forward + attention) + 2 * width)
+        return weights + tally.add_cache(_layers(cache, draft.mtp_layers), placement)
+    return weights + tally.add_cache(_layers(cache, range(draft.n_layers)) | cache.state, placement)

@@ -11,7 +11,6 @@ from math import log2
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.predict.cache_size import cache_size
 from mtptune.flags.predict.placement import Placement, place, place_drafter
-from mtptune.flags.setup import Setup
 from mtptune.model.info import ModelInfo, Tensor
 from mtptune.probe.profile import Profile
 
@@ -92,21 +91,21 @@ def estimate_speed(c: Candidate, *, bandwidth: Bandwidth | None = None, filled: 
     host, gpu = host + host_cache, gpu + gpu_cache
     unknown = Speed(None, None, host + gpu, placement.kind, "the file holds no weights")
     least_s = likely_s = 0.0
-    basis = []
+    basis, gpu_layers = [], sum(layer < model.n_layers for layer in placement.gpu_blocks)
     if host:
         if not (ram := bandwidth or ram_bandwidth(c)):
             return replace(unknown, basis="the bandwidth of the RAM is unknown")
         least_s += host / ram.gbs
         likely_s += host / _decode_gbs(ram, c)
-        likely_s += max(0, model.n_layers - len(placement.gpu_blocks)) * CPU_LAYER_S
+        likely_s += (model.n_layers - gpu_layers) * CPU_LAYER_S
         basis.append(f"RAM at {ram}")
     if gpu:
         if c.uses_rpc:
             return replace(unknown, basis="the speed of the --rpc devices is unknown")
-        if not (card := _gpu_gbs(c.setup)):
+        if not (card := _gpu_gbs(c)):
             return replace(unknown, basis="the bandwidth of the GPU is unknown")
         least_s += gpu / card
-        likely_s += gpu / (card * GPU_SHARE) + len(placement.gpu_blocks) * GPU_LAYER_S[model.is_moe]
+        likely_s += gpu / (card * GPU_SHARE) + gpu_layers * GPU_LAYER_S[model.is_moe]
         basis.append(f"GPU at {card:.0f} GB/s (theoretical peak)")
     return (
         Speed(1 / least_s, 1 / likely_s, host + gpu, placement.kind, ", ".join(basis)) if basis else unknown
@@ -115,7 +114,7 @@ def estimate_speed(c: Candidate, *, bandwidth: Bandwidth | None = None, filled: 
 
 def draft_token_cost(c: Candidate) -> float:
     """What one draft token adds to a pass, as a share of a plain pass: drafting it, and verifying it."""
-    model, placement, ram, card = c.known_model, place(c), ram_bandwidth(c), _gpu_gbs(c.setup)
+    model, placement, ram, card = c.known_model, place(c), ram_bandwidth(c), _gpu_gbs(c)
     gpu_faster = card / ram.read_gbs if card and ram else USUAL_GPU_OVER_RAM
 
     def cost(read: tuple[float, float]) -> float:
@@ -125,6 +124,7 @@ def draft_token_cost(c: Candidate) -> float:
     drafting = 0.0
     if (draft := c.draft) and c.drafts_from_file:
         drafting = cost(_gb_read(draft, place_drafter(c), with_head=draft.is_mtp_drafter))
+        drafting /= c.block_draft_len or 1
     elif c.drafts_from_head:
         # The head runs one block, and then the model's own output matrix.
         head = cost(_gb_read(model, placement, with_head=True)) - plain
@@ -158,13 +158,15 @@ def _cache_gb(c: Candidate, filled: int) -> tuple[float, float]:
     return cache.kv_bytes(layers - on_gpu) / 1e9, cache.kv_bytes(on_gpu) / 1e9
 
 
-def _gpu_gbs(setup: Setup) -> float | None:
-    """Cards take turns, each with layers in proportion to its memory."""
-    gpus, ram_gbs = setup.gpus, setup.machine.memory.peak_gbs if setup.machine else None
-    rates = [gpu.peak_gbs or (ram_gbs if gpu.unified else None) or 0 for gpu in gpus]
+def _gpu_gbs(c: Candidate) -> float | None:
+    """Cards take turns, each reading the weights that it holds."""
+    ram_gbs = c.machine.memory.peak_gbs if c.machine else None
+    rates = [card.gpu.peak_gbs or (ram_gbs if card.gpu.unified else None) or 0 for card in c.cards]
     if not rates or not all(rates):
         return None
-    sizes = [gpu.vram_mib or 1 for gpu in gpus]
+    sizes = place(c).by_card(c.known_model.bytes_read)
+    if not any(sizes):
+        return rates[0]
     return sum(sizes) / sum(size / rate for size, rate in zip(sizes, rates, strict=True))
 
 

@@ -6,15 +6,21 @@ from dataclasses import dataclass
 
 from mtptune.core.units import size_text
 from mtptune.flags.candidate import Candidate
+from mtptune.flags.cards import VRAM_RESERVE_MIB
 from mtptune.flags.predict.memory import estimate_memory
-from mtptune.flags.predict.placement import expert_layers
 from mtptune.flags.propose.builder import Builder
+from mtptune.flags.propose.offload import Offload, can_place, spare_mib
 from mtptune.flags.rules.judge import idle_reason
-from mtptune.flags.setup import VRAM_RESERVE_MIB
+from mtptune.flags.tables.drafters import DRAFT
 
-_UNKNOWN_CACHE_SHARE = 0.25  # of the VRAM, for a cache whose size there is no rule for; a guess
 _OFFLOAD_UBATCH = 2048  # common in reports of experts in RAM; larger ones often run out of VRAM
 _RESERVE = f"{size_text(VRAM_RESERVE_MIB)} a card in reserve"
+_LEFT_TO_A_SWEEP = {
+    "tensor_split": "The cards' memory is not known, so the engine divides the model by what is free.",
+    "split_mode": "Splitting by layer works everywhere. `mtptune sweep` tries the other ways.",
+    "expert_cache_mib": "Its gain depends on the work. `mtptune sweep` tries it.",
+    "drafter_device": "The drafter shares the model's cards.",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,9 @@ def _off_gpu(c: Candidate) -> list[str]:
 
 
 def choose_offload(plan: Builder) -> None:
+    for name, why in _LEFT_TO_A_SWEEP.items():
+        if not plan.leave_if_idle(name):
+            plan.leave(name, why)
     if plan.leave_if_idle("gpu_layers"):
         for name in ("cpu_moe", "kv_offload", "drafter_on"):
             plan.leave_if_idle(name)
@@ -58,7 +67,8 @@ def choose_offload(plan: Builder) -> None:
     if not plan.leave_if_idle("cpu_moe"):
         plan.leave("cpu_moe", "The experts fit on the GPU.")
     _choose_drafter_place(plan)
-    if plan.setup.vram_budget_mib is not None:
+    if can_place(plan.candidate):
+        _choose_drafter_card(plan)
         _fit_vram(plan)
     elif not plan.setup.is_unified:
         plan.choose(
@@ -92,16 +102,31 @@ def _choose_drafter_place(plan: Builder) -> None:
         return
     plan.choose("drafter_on", "gpu", "Drafting is fastest beside the model.")
     # Slower drafting costs less than reading whole layers of a dense model from RAM.
-    if plan.model.is_moe or plan.memory().fits_vram is not False:
+    if plan.model.is_moe or plan.is_fixed("drafter_on") or _holds_every_layer(plan, "gpu"):
         return
     on_gpu = plan.memory().known_vram_mib
     for where in _off_gpu(plan.candidate):
-        if (memory := plan.memory(drafter_on=where)).fits_vram:
-            freed = size_text(on_gpu - memory.known_vram_mib)
+        if _holds_every_layer(plan, where):
+            freed = size_text(on_gpu - plan.memory(drafter_on=where).known_vram_mib)
             plan.choose(
                 "drafter_on", where, f"It frees {freed} of VRAM, which lets every layer stay on the GPU."
             )
             return
+
+
+def _holds_every_layer(plan: Builder, drafter_on: str) -> bool:
+    if not can_place(plan.candidate):
+        return True
+    offload = Offload(plan.candidate.changed(drafter_on=drafter_on), plan.fixed.given())
+    return spare_mib(offload.at(len(offload.levels) - 1)) >= VRAM_RESERVE_MIB
+
+
+def _choose_drafter_card(plan: Builder) -> None:
+    """Other drafters borrow the model's output matrix, and so are left where the engine puts them."""
+    c = plan.candidate
+    if len(c.cards) > 1 and DRAFT in c.settings.drafters and not plan.leave_if_idle("drafter_device"):
+        card = max(reversed(c.cards), key=lambda card: (card.gpu.peak_gbs or 0, card.free_mib or 0))
+        plan.choose("drafter_device", card.name, "On one card, a draft token need not cross between them.")
 
 
 def _first(count: int, holds: Callable[[int], bool]) -> int:
@@ -110,31 +135,25 @@ def _first(count: int, holds: Callable[[int], bool]) -> int:
 
 
 def _fit_vram(plan: Builder) -> None:
-    """Experts leave the GPU first: each token reads few of them."""
-
-    def fits(**changes: int | str) -> bool:
-        memory = plan.memory(**changes)
-        share = 1 if memory.vram_mib is not None else 1 - _UNKNOWN_CACHE_SHARE
-        return memory.known_vram_mib <= share * (memory.vram_budget_mib or 0)
-
-    if fits():
-        return
-    model = plan.model
-    if model.is_moe:
-        layers = len(expert_layers(plan.candidate))
-        count = _first(layers, lambda number: fits(cpu_moe=number))
-        if count < layers:
-            why = f"The experts of {count} layers stay in RAM, so that the rest fits with {_RESERVE}."
-            plan.choose("cpu_moe", count, why)
-        else:
-            plan.choose(
-                "cpu_moe", "all", "The VRAM has no room for experts, and each token reads only a few."
-            )
-        plan.choose("gpu_layers", model.n_blocks + 1, "Every layer, less the experts that stay in RAM.")
-    if not fits():
-        total = model.n_blocks + 1
-        count = total - _first(total, lambda fewer: fits(gpu_layers=total - fewer))
-        plan.choose("gpu_layers", count, f"{count} of {total} layers fit in VRAM with {_RESERVE}.")
+    # A share of 0 from an earlier fitting is no choice of the user's.
+    start = plan.candidate.changed(tensor_split=plan.fixed.tensor_split)
+    placed = Offload(start, plan.fixed.given()).filled(VRAM_RESERVE_MIB)
+    layers, moved, every = placed.settings.gpu_layers, placed.settings.cpu_moe, plan.model.n_blocks + 1
+    if layers != every:
+        plan.choose("gpu_layers", layers, f"{layers} of {every} layers fit in VRAM with {_RESERVE}.")
+    elif moved:
+        plan.choose("gpu_layers", every, "Every layer, less the experts that stay in RAM.")
+    if moved == "all":
+        plan.choose("cpu_moe", moved, "The VRAM has no room for experts, and each token reads only a few.")
+    elif moved:
+        why = f"The experts of {moved} layers stay in RAM, so that the rest fits with {_RESERVE}."
+        plan.choose("cpu_moe", moved, why)
+    elif not plan.leave_if_idle("cpu_moe"):
+        plan.leave("cpu_moe", "The experts fit on the GPU.")
+    if not plan.leave_if_idle("tensor_split"):
+        loads = (f"{size_text(d.total_mib)} on {d.card.name}" for d in estimate_memory(placed).devices)
+        why = f"It puts {' and '.join(loads)}. Left to itself, the engine can overfill one card."
+        plan.choose("tensor_split", placed.settings.tensor_split, why)
 
 
 def choose_gpu_batch(plan: Builder) -> None:
@@ -142,7 +161,11 @@ def choose_gpu_batch(plan: Builder) -> None:
     size = min(_OFFLOAD_UBATCH, plan.settings.ctx or _OFFLOAD_UBATCH)
     if not plan.settings.cpu_moe or not plan.settings.gpu_layers or (plan.fixed.batch or size) < size:
         return
-    if plan.memory(cpu_moe="all", batch=size, ubatch=size).fits_vram and not plan.is_fixed("ubatch"):
+    if plan.is_fixed("ubatch") or not can_place(plan.candidate):
+        return
+    larger = plan.candidate.changed(batch=size, ubatch=size, tensor_split=plan.fixed.tensor_split)
+    placed = Offload(larger, plan.fixed.given()).filled(VRAM_RESERVE_MIB)
+    if placed.settings.gpu_layers == plan.settings.gpu_layers and estimate_memory(placed).fits_vram:
         if (plan.settings.batch or 0) <= size:
             plan.choose("batch", size, "As large as the micro-batch, which it caps.")
         plan.choose(

@@ -1,14 +1,15 @@
 """The settings to start from for one model, machine and build, with a reason for each."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding, gravest_first
 from mtptune.core.text import MIB
 from mtptune.core.units import size_text
+from mtptune.flags.cards import pinning_variables
 from mtptune.flags.commands.command import Command
-from mtptune.flags.drafter_match import check_drafter
+from mtptune.flags.drafter_match import check_drafter, check_format
 from mtptune.flags.predict.memory import Memory, mtp_output_bytes
 from mtptune.flags.predict.speculation import best_draft_len
 from mtptune.flags.predict.speed import Speed, draft_token_cost, estimate_speed
@@ -27,6 +28,7 @@ DEFAULT_CTX = 8192  # enough for a chat, and small beside the weights; a guess
 SMALLEST_CTX = 2048  # a guess
 _LONGEST_UNMEASURED_DRAFT = 3  # recent mainline's default
 _NGRAM_DRAFT_LEN = 16  # ik's default
+_RECURRENT_NGRAM_LEN = 8  # half the copies of the state that the default takes; a guess
 _NGRAM_MATCH = 12  # ik's default
 _MOST_LOGITS_MIB = 512  # worth keeping in RAM for a larger batch; a guess
 _NOTHING_FIXED = Settings()
@@ -83,7 +85,7 @@ def propose(setup: Setup, fixed: Settings = _NOTHING_FIXED, program: str = "llam
             name: plan.reasons[name] for name in Settings.model_fields if name in plan.reasons.keys() - given
         },
         words={name: tuple(words) for name, words in rendered.by_setting.items()},
-        command=rendered.command,
+        command=replace(rendered.command, env=pinning_variables(setup.cards, setup.build, setup.env)),
         memory=plan.memory(),
         speed=estimate_speed(chosen),
         drafter_places=drafter_places(chosen),
@@ -105,6 +107,7 @@ def build(setup: Setup, fixed: Settings) -> Builder:
 def _check_input(setup: Setup, fixed: Settings) -> None:
     if setup.model and setup.draft:
         check_drafter(setup.model, setup.draft)
+        check_format(setup.draft, setup.build.traits)
     elif any(kind in KINDS and kind.source == "file" for kind in fixed.drafters):
         raise InputError(f"spec={fixed.spec} needs a draft model.", "Name one with --draft FILE.")
     nodes = [node.id for node in setup.machine.numa] if setup.machine else []
@@ -140,7 +143,8 @@ def _plan_that_fits(setup: Setup, fixed: Settings) -> Builder:
 
 def _choose_attention(plan: Builder) -> None:
     plan.choose("slots", 1, "One request at a time gets the whole context.")
-    plan.leave("kv_type", "A quantised cache changes what the model writes, so that is your choice.")
+    for name in ("kv_type", "k_type", "v_type"):
+        plan.leave(name, "A quantised cache changes what the model writes, so that is your choice.")
     if not plan.leave_if_idle("flash_attn"):
         plan.choose("flash_attn", True, "It needs less memory, and keeps its speed as the context fills.")
     if not plan.leave_if_idle("mla"):
@@ -183,6 +187,9 @@ def _choose_speculation(plan: Builder) -> None:
     plan.leave("draft_model", "It names one of the drafters in a sweep that is given several.")
     _choose_draft_length(plan)
     _choose_ngram_match(plan)
+    _choose_ngram_length(plan)
+    if not plan.leave_if_idle("mtp_output_type"):
+        plan.leave("mtp_output_type", "Drafts get quicker and a little worse. `mtptune sweep` tries it.")
 
 
 def _choose_ngram_match(plan: Builder) -> None:
@@ -193,6 +200,18 @@ def _choose_ngram_match(plan: Builder) -> None:
         plan.choose("ngram_match", _NGRAM_MATCH, why)
     else:
         plan.leave("ngram_match", f"The default, {_NGRAM_MATCH} tokens, is short enough to follow an edit.")
+
+
+def _choose_ngram_length(plan: Builder) -> None:
+    if plan.leave_if_idle("ngram_len"):
+        return
+    if len(plan.settings.stages) == 1:
+        plan.leave("ngram_len", "N-grams are the only stage, so draft_len is their length.")
+    elif plan.model.is_recurrent and plan.traits.snapshots_longest_stage:
+        length = max(plan.settings.draft_len or 1, _RECURRENT_NGRAM_LEN)
+        plan.choose("ngram_len", length, "ik keeps a copy of the recurrent state for each of its positions.")
+    else:
+        plan.leave("ngram_len", "The engine's own length suits n-grams that go before a drafter.")
 
 
 def _choose_draft_length(plan: Builder) -> None:
@@ -210,6 +229,8 @@ def _choose_draft_length(plan: Builder) -> None:
         cost = draft_token_cost(plan.candidate)
         length = max(1, best_draft_len(acceptance, cost, _LONGEST_UNMEASURED_DRAFT))
         why = f"The best short draft by estimate, at an assumed {acceptance:.0%} acceptance."
+        if block := plan.candidate.block_draft_len:
+            length, why = block, "The drafter writes a whole block in one pass. A sweep tries shorter drafts."
         plan.choose("draft_len", length, why)
         plan.choose(
             "draft_p_min", 0.0, "Every draft runs to its full length. The default differs between builds."

@@ -37,7 +37,7 @@ def _no_scratch_buffer(c: Candidate) -> str | None:
     return "the model has no MLA, and flash attention is on" if is_idle else None
 
 
-@idle_when("-ctv")
+@idle_when("-ctv", "v_type")
 def _no_v_cache(c: Candidate) -> str | None:
     is_idle = c.model and c.model.is_mla and c.traits.mla_archs and c.run.flash_attn and c.run.mla
     return "the model uses MLA, which keeps no V cache" if is_idle else None

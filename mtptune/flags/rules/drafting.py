@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.roles import DRAFT_FILE_FLAGS
-from mtptune.flags.drafter_match import drafter_problem
+from mtptune.flags.drafter_match import drafter_problem, format_problem
+from mtptune.flags.predict.memory import mtp_output_copy_bytes
 from mtptune.flags.predict.speculation import break_even_acceptance
 from mtptune.flags.predict.speed import draft_token_cost
 from mtptune.flags.rules.ruling import Blame, Ruling, fails, idle_when, note, rule, warning
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import flags_of, flags_with_role
-from mtptune.flags.tables.drafters import DRAFT, MTP, NGRAM, kind_of_file
-from mtptune.flags.tables.settings import needing
+from mtptune.flags.tables.drafters import DFLASH, DRAFT, MTP, NGRAM, kind_of_file
+from mtptune.flags.tables.settings import SMALL_OUTPUT_TYPE, needing
 
 _RARE_ACCEPTANCE = 0.8  # few workloads stay above it; a guess
 _LONG_DRAFT = 8  # twice the longest that usually pays; a guess
@@ -45,8 +46,10 @@ def spec_kinds(setup: Setup) -> list[str]:
     model, draft = setup.model, setup.draft
     kinds = [] if mtp_obstacle(setup) else [MTP]
     if model and draft and not draft.is_mtp_drafter and not drafter_problem(model, draft):
-        kinds += filter(setup.build.runs, [kind_of_file(draft)])
-    chains = [NGRAM.name, *(f"{NGRAM.name}+{kind.name}" for kind in kinds if kind.is_steady)]
+        kinds += filter(
+            setup.build.runs, [kind_of_file(draft)] * (not format_problem(draft, setup.build.traits))
+        )
+    chains = [NGRAM.name, *(f"{NGRAM.name}+{kind.name}" for kind in kinds if kind.follows_lookups)]
     return [kind.name for kind in kinds] + (chains if setup.build.runs(NGRAM) else [])
 
 
@@ -80,6 +83,33 @@ def _no_drafter(c: Candidate) -> str | None:
 @idle_when(*needing("ngram"))
 def _no_ngram(c: Candidate) -> str | None:
     return "spec does not include ngram" if c.settings.stages and NGRAM not in c.settings.drafters else None
+
+
+@idle_when("draft_len")
+def _ngram_len_wins(c: Candidate) -> str | None:
+    is_idle = c.settings.drafters == (NGRAM,) and c.settings.ngram_len
+    return "ngram_len is the length of the only stage" if is_idle else None
+
+
+@idle_when("mtp_output_type")
+def _no_smaller_output(c: Candidate) -> str | None:
+    if not c.build.has("-mtprot"):
+        return "this build drafts with the model's own output matrix"
+    if c.settings.stages and MTP not in c.settings.drafters:
+        return "it is for an MTP head" if DFLASH not in c.settings.drafters else None
+    if c.model and c.model.arch not in c.traits.requantises_output_of:
+        return f"ik makes no such copy for {c.model.arch} models"
+    kind = c.settings.mtp_output_type or SMALL_OUTPUT_TYPE
+    return (
+        f"the output matrix is no larger than {kind}"
+        if c.model and not mtp_output_copy_bytes(c, kind)
+        else None
+    )
+
+
+@idle_when("drafter_device")
+def _drafter_needs_no_card(c: Candidate) -> str | None:
+    return "the drafter is on the CPU" if c.settings.drafter_on == "cpu" else _no_draft_file(c)
 
 
 @idle_when(*DRAFT_FILE_FLAGS)
@@ -133,6 +163,12 @@ def _drafter_file(c: Candidate) -> Iterator[Ruling]:
         message = f"{draft.path.name} cannot draft for this model: {problem}."
         blames = [_cannot_draft(c, problem)] * c.drafts_from_file
         yield fails("drafter-mismatch", message, "Use a drafter of the model's own family.", *blames)
+    if wrong := format_problem(draft, c.traits):
+        yield fails(
+            "drafter-format",
+            *wrong,
+            *[_cannot_draft(c, "its format is another engine's")] * c.drafts_from_file,
+        )
     if model and model.has_mtp and draft.is_mtp_drafter:
         message = f"The model has an MTP head of its own, so {draft.path.name} is not needed."
         yield note("drafter-unused", message, "Leave the file out.")
@@ -199,7 +235,7 @@ def _draft_length(c: Candidate) -> Iterator[Ruling]:
             fix = "Use a smaller drafter or shorter drafts, and let `mtptune sweep` compare them with none."
             yield warning("speculation-may-slow", f"By estimate, drafts of {length} {outcome} here.", fix)
             return
-    if length > _LONG_DRAFT and not (is_default and "--spec-autotune" in c.extra):
+    if length > (c.block_draft_len or _LONG_DRAFT) and not (is_default and "--spec-autotune" in c.extra):
         default = ", this build's default," * is_default
         message = f"Drafts of up to {length} tokens{default} pay only if nearly all of them are accepted."
         yield warning("speculation-may-slow", message, "Start from 2 to 4.")

@@ -75,12 +75,12 @@ def _gpu_count(c: Candidate) -> int | None:
     if c.uses_rpc or c.no_gpu:
         return 0 if c.no_gpu else None
     listed = c.extra.value("-dev") or c.setup.env.get("CUDA_VISIBLE_DEVICES")
-    return min(filter(None, (len(listed.split(",")) if listed else 0, len(c.setup.gpus))), default=None)
+    return len(c.offered_cards) or (len(listed.split(",")) if listed else None)
 
 
 @rule
 def _split_mode(c: Candidate) -> Iterator[Ruling]:
-    mode = c.extra.value("-sm")
+    mode = c.run.split_mode
     if mode in c.traits.graph_split_modes and _gpu_count(c) in (0, 1):
         why = f"{c.no_gpu or 'there is one GPU'}, and ik refuses to load most models with fewer than two"
         blame = Blame("-sm", f"it has nothing to act on: {why}", None)
@@ -92,14 +92,49 @@ def _split_mode(c: Candidate) -> Iterator[Ruling]:
 
 @idle_when(*GRAPH_SPLIT_FLAGS)
 def _no_graph_split(c: Candidate) -> str | None:
-    if (mode := c.extra.value("-sm")) not in c.traits.graph_split_modes:
+    if (mode := c.run.split_mode) not in c.traits.graph_split_modes:
         return "it acts only with -sm graph, although the log echoes its value"
     return f"it only tunes -sm {mode}, which needs two GPUs" if _gpu_count(c) == 1 else None
 
 
-@idle_when("-ts", "-mg", "-sm")
+@idle_when(*needing("cards"), "-ts", "-mg", "-sm")
 def _one_gpu(c: Candidate) -> str | None:
     return "there is one GPU" if _gpu_count(c) == 1 else None
+
+
+@idle_when("tensor_split")
+def _not_split(c: Candidate) -> str | None:
+    return "split_mode=none uses one GPU" if c.run.split_mode == "none" else None
+
+
+@idle_when("split_mode")
+def _splits_by_layer_anyway(c: Candidate) -> str | None:
+    is_idle = (
+        c.model
+        and c.run.split_mode in c.traits.graph_split_modes
+        and c.model.arch not in c.traits.graph_split_archs
+    )
+    return f"ik splits {c.model.arch} models by layer, whatever is asked" if c.model and is_idle else None
+
+
+@idle_when("expert_cache_mib")
+def _nothing_to_cache(c: Candidate) -> str | None:
+    if not c.build.has("--moe-cache-mib"):
+        return "this build has no expert cache"
+    return "it does not work with split_mode=tensor" if c.run.split_mode == "tensor" else None
+
+
+@rule
+def _cards_named(c: Candidate) -> Iterator[Ruling]:
+    cards, shares = c.cards, (c.settings.tensor_split or "").split(",")
+    if len(cards) > 1 and len(shares) > 1 and len(shares) != len(cards):
+        message = f"The split has {len(shares)} shares, and the engine will see {len(cards)} GPUs."
+        yield warning("split-length", message, "Give one share for each GPU.")
+    names = [device.name for device in c.build.devices]
+    asked = [*(c.extra.value("-dev") or "none").split(","), c.settings.drafter_device or "none"]
+    if names and not c.uses_rpc and (absent := [name for name in asked if name not in (*names, "none")]):
+        message = f"This build has no device {absent[0]}."
+        yield Ruling("refused", Finding("gpu-missing", "error", message, f"It has: {', '.join(names)}."))
 
 
 def refits(c: Candidate) -> bool:

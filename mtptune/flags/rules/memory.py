@@ -1,18 +1,20 @@
 """Rules on memory: what does not fit, and what cannot be locked."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from mtptune.core.findings import Finding
 from mtptune.core.units import size_text
 from mtptune.flags.candidate import Candidate
-from mtptune.flags.predict.memory import Memory, estimate_memory
+from mtptune.flags.cards import VRAM_RESERVE_MIB
+from mtptune.flags.predict.memory import DeviceMemory, Memory, estimate_memory
 from mtptune.flags.predict.placement import place
 from mtptune.flags.predict.repack import repacked
 from mtptune.flags.rules.gpu import refits
 from mtptune.flags.rules.ruling import Blame, Ruling, note, rule, warning
-from mtptune.flags.setup import VRAM_RESERVE_MIB
 
+_DESKTOP_VRAM_MIB = 2048  # more than a driver and a desktop take; a guess
 _SMALLEST_MODEL_MIB = 64  # a guess
 _USUAL_PROMPT_CACHE_MIB = 8192  # both engines' default
 
@@ -44,15 +46,37 @@ def _vram(c: Candidate) -> Iterator[Ruling]:
     by_hand = c.settings.gpu_layers is not None or c.settings.cpu_moe or "-ot" in c.extra
     if refits(c) and not (by_hand and c.traits.fits_unasked):
         return
-    total = sum(gpu.vram_mib or 0 for gpu in c.setup.gpus)
-    needs = f"This needs about {size_text(memory.known_vram_mib)} of the {size_text(total)} of VRAM"
-    fix = f"{'Raise cpu_moe' if c.model.is_moe else 'Lower gpu_layers'}, or reduce ctx or ubatch."
-    if memory.known_vram_mib > total:
-        message = f"{needs}, so the load will run out of memory."
+    lighter = f"{'Raise cpu_moe' if c.model.is_moe else 'Lower gpu_layers'}, or reduce ctx or ubatch."
+    fix = (
+        f"Change the split (-ts), as `mtptune flags` does. {lighter}" if len(memory.devices) > 1 else lighter
+    )
+    over = [device for device in memory.devices if device.total_mib > (device.card.budget_mib() or 0)]
+    if short := [device for device in over if device.total_mib > (device.card.gpu.vram_mib or math.inf)]:
+        message = f"This needs about {_needs(short)}, so the load will run out of memory."
         yield Ruling("may_not_fit", Finding("vram-short", "error", message, fix))
-    else:
-        message = f"{needs}, leaving under {size_text(VRAM_RESERVE_MIB)} a card."
+    elif over:
+        message = f"This needs about {_needs(over)}, leaving under {size_text(VRAM_RESERVE_MIB)} free."
         yield warning("vram-reserve", f"{message} It may load and then fail on a long prompt.", fix)
+
+
+def _needs(devices: list[DeviceMemory]) -> str:
+    return " and ".join(
+        f"{size_text(one.total_mib)} of the {size_text(one.card.gpu.vram_mib or 0)} of VRAM on "
+        f"{one.card.name}"
+        for one in devices
+    )
+
+
+@rule
+def _vram_in_use(c: Candidate) -> Iterator[Ruling]:
+    taken = {
+        card.name: (card.gpu.vram_mib or 0) - card.free_mib for card in c.cards if card.free_mib is not None
+    }
+    if busy := [f"{size_text(mib)} of {name}" for name, mib in taken.items() if mib > _DESKTOP_VRAM_MIB]:
+        message = f"Other programs hold {' and '.join(busy)}, so only the rest is counted on."
+        yield warning(
+            "vram-in-use", message, "If that is a server that this one will replace, stop it and ask again."
+        )
 
 
 @rule

@@ -55,7 +55,13 @@ class Dialect:
     mtp_in_main_context: bool = False  # which then holds the head's cache, and a batch of logits
     saves_whole_states: bool = False  # it can roll any draft back from one copy of the state, in RAM
 
+    snapshots_longest_stage: bool = False  # else for the drafts of the stage that uses a model
+    dflash_archs: tuple[str, ...] = ("dflash",)  # of the ordinary DFlash drafters that it loads
+    requantises_output_of: frozenset[str] = frozenset()  # architectures, for `mtp_output_type`
+
     # Memory
+    reserves_all_logits: bool = False  # for a whole micro-batch, not only for the tokens that are verified
+    deals_by_size: bool = False  # layers go to cards by their bytes, not by their number
     fits_unasked: bool = True  # it changes an unset placement or context to suit the free VRAM
     shares_cache: bool = True  # slots may draw on one pool
     compacts_window: bool = True  # sliding-window layers keep only their window, unasked
@@ -68,6 +74,7 @@ class Dialect:
     merges_experts: bool = False
     fuses_up_and_gate: bool = False
     graph_split_modes: tuple[str, ...] = ()
+    graph_split_archs: frozenset[str] = frozenset()  # it splits any other by layer
 
     def takes(self, letters: str) -> bool:
         return any(letter in letters for letter in self.letters)
@@ -143,6 +150,17 @@ _IK = Dialect(
     merges_experts=True,
     fuses_up_and_gate=True,
     graph_split_modes=("graph", "attn"),
+    graph_split_archs=_QWEN | _names(
+        "llama qwen3 qwen3moe qwen3vl glm4moe glm-dsa mistral3 mistral4 command-r cohere2 cohere2_moe mimo2 "
+        "hunyuan-moe gpt-oss ernie4_5-moe minimax-m2 minimax-m3 seed_oss step35 laguna gemma4 deepseek2 "
+        "mellum "
+        "muse-glimmer"
+    ),
+    snapshots_longest_stage=True,
+    dflash_archs=("dflash-draft",),
+    requantises_output_of=_QWEN,
+    reserves_all_logits=True,
+    deals_by_size=True,
 )  # fmt: skip
 _IK_JUNE = replace(
     _IK,
@@ -195,6 +213,7 @@ _MAINLINE_9222 = replace(
     idle_drafters=("eagle3",),
     runs_one_mtp_block=True,
     loads_idle_mtp_head=True,
+    reserves_all_logits=True,
 )
 
 # A family's own name is that of its newest dialect.

@@ -19,7 +19,8 @@ class DrafterKind:
     title: str = ""
     file_archs: tuple[str, ...] = ()  # a file of one of these is made for this kind, and cannot answer alone
     is_recognised: bool = False  # its file alone turns it on, where the dialect recognises drafter files
-    is_steady: bool = False  # it drafts on every pass, so its gain can be predicted; it may follow a lookup
+    is_steady: bool = False  # it drafts on every pass, so its gain can be predicted
+    follows_lookups: bool = False  # every build that chains can put it behind n-grams
     snapshots_state: bool = False  # a recurrent model's state is copied for each position of its drafts
     assumed_acceptance: float = 0.7  # a guess, until a sweep measures it
     longest_draft: int = 16  # that the search tries; ik's default
@@ -40,9 +41,20 @@ def _map(name: str) -> DrafterKind:
 
 
 MTP = DrafterKind(
-    "mtp", "head", title="the MTP head", is_steady=True, snapshots_state=True, assumed_acceptance=0.8
+    "mtp",
+    "head",
+    title="the MTP head",
+    is_steady=True,
+    follows_lookups=True,
+    snapshots_state=True,
+    assumed_acceptance=0.8,
 )
-DRAFT = DrafterKind("draft", "file", title="the draft model", is_steady=True)
+DRAFT = DrafterKind("draft", "file", title="the draft model", is_steady=True, follows_lookups=True)
+DFLASH = DrafterKind(
+    "dflash", "file", title="the DFlash drafter", file_archs=("dflash", "dflash-draft"), is_recognised=True,
+    is_steady=True, snapshots_state=True,
+)  # fmt: skip
+_USUAL_BLOCK = 16  # what the engines take where the header has none
 NGRAM = _lookup(
     "ngram",
     {
@@ -56,9 +68,7 @@ KINDS = (
     MTP,
     DRAFT,
     DrafterKind("eagle3", "file", file_archs=("eagle3",), snapshots_state=True),
-    DrafterKind(
-        "dflash", "file", file_archs=("dflash", "dflash-draft"), is_recognised=True, snapshots_state=True
-    ),
+    DFLASH,
     NGRAM,
     *map(_map, ("ngram-simple", "ngram-map-k", "ngram-map-k4v")),
     _lookup("ngram-cache", {}),
@@ -78,3 +88,10 @@ def kind_named(name: str) -> DrafterKind:
 def kind_of_file(draft: ModelInfo) -> DrafterKind:
     """DRAFT for any model that can answer by itself."""
     return MTP if draft.is_mtp_drafter else next((k for k in KINDS if draft.arch in k.file_archs), DRAFT)
+
+
+def block_draft_len(draft: ModelInfo) -> int | None:
+    """The first place of a DFlash block holds the last accepted token."""
+    if kind_of_file(draft) is not DFLASH:
+        return None
+    return max(1, (draft.number("block_size") or draft.number("dflash.block_size") or _USUAL_BLOCK) - 1)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 ANY = "{}"  # stands for the setting's own value
 
 # Without this, a setting changes nothing. The rules tell whether it is there.
-Need = Literal["gpu", "offload", "experts", "nodes", "speculation", "drafter", "ngram"]
+Need = Literal["gpu", "cards", "offload", "experts", "nodes", "speculation", "drafter", "ngram"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Setting:
     )
     needs: Sequence[Need] = ()
     changes_output: bool = False  # what the model writes or how much it can read, so no search varies it
+    is_placement: bool = False  # it is derived from the others, so that the cards are full
     memory: Literal["none", "grows", "other"] = "other"  # what a larger value does to the memory needed
     scales_with: Literal["cores", "vram"] | None = None  # when it is taken from another machine's result
     tries: Tries | None = None

@@ -3,6 +3,7 @@
 Validation, rendering, reading, the rules, the search and the reference manual all read these rows.
 """
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
@@ -19,9 +20,26 @@ Count = Annotated[int, Field(ge=1, le=1 << 30)]
 Index = Annotated[int, Field(ge=0, le=1 << 30)]
 Chain = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*(\+[a-z][a-z0-9-]*)*$", max_length=80)]
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q6_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "q8_KV"]
+Shares = Annotated[str, Field(pattern=r"^[0-9]{1,9}(\.[0-9]{1,9})?(,[0-9]{1,9}(\.[0-9]{1,9})?){1,127}$")]
+SplitMode = Literal["none", "layer", "row", "tensor", "graph", "attn"]
+OutputType = Literal["q8_0", "q6_0", "q5_0", "q4_0", "iq4_nl", "iq4_xs", "iq4_ks", "iq4_k", "iq3_k"]
 
 ALL_LAYERS = 999  # more than any model has
+SMALL_OUTPUT_TYPE = "q4_0"  # quick to make at each load, and every back end has it
 _BOTH = (True, False)
+_PATTERNS = {
+    "spec": "none, mtp, draft, ngram or another type that the build lists",
+    "tensor_split": 'one share for each card, such as "3,1"',
+    "drafter_device": "a card as the engine names it, such as CUDA1",
+}
+_KEEPS_CASE = ("draft_model", "drafter_device")
+
+
+def _cache_ways(*flags: str) -> list[Way]:
+    return [
+        Way(name, ", ".join(f"{flag} {name}" for flag in flags), "IJ" * (name in ("q6_0", "q8_KV")))
+        for name in get_args(KvType)
+    ]
 
 
 class Settings(BaseModel):
@@ -60,14 +78,32 @@ class Settings(BaseModel):
         "how many layers, counted from the last, go to the GPU",
         ["[gpu IJPM text] --gpu-layers -ngl --n-gpu-layers"],
         [Way(ALL_LAYERS, "-ngl all", "PM", read_only=True), Way(ANY, "-ngl {}")],
-        needs=["gpu"], scales_with="vram", tries=Tries(1, is_stepwise=True),
+        needs=["gpu"], scales_with="vram", is_placement=True,
         if_unmet="Use a build with a GPU back end that sees the device; `mtptune engines` shows both.",
     )] = None
     cpu_moe: Annotated[Index | Literal["all"] | None, Setting(
         "keeps the experts of that many layers in RAM",
         ["[gpu IJPM int] --n-cpu-moe -ncmoe", "[gpu IJPM none] --cpu-moe -cmoe: keeps all experts in RAM"],
         [Way(0), Way("all", "--cpu-moe"), Way(ANY, "--n-cpu-moe {}")],
-        off=0, needs=["gpu", "offload", "experts"], scales_with="vram", tries=Tries(2, is_stepwise=True),
+        off=0, needs=["gpu", "offload", "experts"], scales_with="vram", is_placement=True,
+    )] = None
+    tensor_split: Annotated[Shares | None, Setting(
+        "each GPU's share of the model", ["[gpu IJPM text] --tensor-split -ts"],
+        [Way(ANY, "-ts {}", takes_text=True)], needs=["gpu", "cards", "offload"], scales_with="vram",
+        is_placement=True, tries=Tries(2),
+    )] = None
+    split_mode: Annotated[SplitMode | None, Setting(
+        "how the model is divided among GPUs", ["[gpu IJPM text] --split-mode -sm"],
+        [Way(mode, f"-sm {mode}", only) for mode, only in
+         {"none": "", "layer": "", "row": "PM", "tensor": "PM", "graph": "IJ", "attn": "IJ"}.items()],
+        default="layer", needs=["gpu", "cards", "offload"], scales_with="vram",
+        tries=Tries(1, ("layer", "graph", "tensor", "row")),
+        if_unmet="Drop it: this build does not split the model's architecture that way.",
+    )] = None
+    expert_cache_mib: Annotated[Index | None, Setting(
+        "VRAM for the most recently used of the experts in RAM", ["[gpu M text] --moe-cache-mib"],
+        [Way(0), Way(ANY, "--moe-cache-mib {}")], off=0, needs=["gpu", "offload", "experts"],
+        scales_with="vram", is_placement=True, memory="grows", tries=Tries(2),
     )] = None
     merge_up_gate: Annotated[bool | None, Setting(
         "merges each layer's up and gate experts at load", ["[speed IJ none] --merge-up-gate-experts -muge"],
@@ -117,11 +153,15 @@ class Settings(BaseModel):
     )] = None
     kv_type: Annotated[KvType | None, Setting(
         "the type of the K and V caches",
-        ["[context IJPM text] --cache-type-k -ctk: the K cache's type",
-         "[context IJPM text] --cache-type-v -ctv: the V cache's type"],
-        [Way(name, f"-ctk {name}, -ctv {name}", "IJ" * (name in ("q6_0", "q8_KV")))
-         for name in get_args(KvType)],
-        default="f16", changes_output=True,
+        ways=_cache_ways("-ctk", "-ctv"), default="f16", changes_output=True,
+    )] = None
+    k_type: Annotated[KvType | None, Setting(
+        "the K cache's type", ["[context IJPM text] --cache-type-k -ctk"], _cache_ways("-ctk"),
+        changes_output=True,
+    )] = None
+    v_type: Annotated[KvType | None, Setting(
+        "the V cache's type", ["[context IJPM text] --cache-type-v -ctv"], _cache_ways("-ctv"),
+        changes_output=True,
     )] = None
     kv_offload: Annotated[bool | None, Setting(
         "keeps each layer's KV cache on the GPU with its weights",
@@ -152,9 +192,23 @@ class Settings(BaseModel):
         "how many tokens must match to start an n-gram draft", stage_key="ngram_size_n",
         carried_by=["--spec-ngram-mod-n-match"], needs=["speculation", "ngram"], memory="none",
     )] = None
+    ngram_len: Annotated[Count | None, Setting(
+        "the longest n-gram draft", stage_key="n_max", carried_by=["--spec-ngram-mod-n-max"],
+        needs=["speculation", "ngram"], memory="grows",
+    )] = None
+    mtp_output_type: Annotated[OutputType | None, Setting(
+        "drafts with a smaller copy of the output matrix, of this type",
+        ["[drafting IJ text] --mtp-requantize-output-tensor -mtprot"],
+        [Way(ANY, "-mtprot {}", takes_text=True)],
+        needs=["speculation", "drafter"], tries=Tries(3, (SMALL_OUTPUT_TYPE,)),
+    )] = None
     drafter_on: Annotated[Literal["gpu", "cpu", "hybrid"] | None, Setting(
         "where the drafter runs", carried_by=["-ngld", "-devd", "-cmoed", "--cpu-mtp"],
         needs=["gpu", "speculation", "drafter"], tries=Tries(9, ("gpu", "hybrid", "cpu")),
+    )] = None
+    drafter_device: Annotated[Annotated[str, Field(pattern=r"^[A-Z][A-Za-z]+[0-9]{1,3}$")] | None, Setting(
+        "the card for a drafter in a file of its own, such as CUDA1", carried_by=["-devd"],
+        needs=["gpu", "cards", "speculation", "drafter"], scales_with="vram", tries=Tries(9),
     )] = None
     drafter_threads: Annotated[Count | None, Setting(
         "the threads of a drafter in a file of its own", carried_by=["-td", "-tbd"],
@@ -184,10 +238,13 @@ class Settings(BaseModel):
             return shlex.split(value) if isinstance(value, str) else value or ()
         if isinstance(value, str) and TABLE[name].least_tokens:
             value = token_count(value) or value
-        if isinstance(value, str) and name != "draft_model":
+        if isinstance(value, str) and name not in _KEEPS_CASE:
             value = value.strip().lower().replace("q8_kv", "q8_KV")
             if value in ("default", "null"):
                 return None
+        if name == "tensor_split" and isinstance(value, str | list | tuple):
+            text = value if isinstance(value, str) else ",".join(map(str, value))
+            return re.sub(r"\s*[,/:]\s*|\s+", ",", text)
         if (off := TABLE[name].off) is not None and (value is False or value in ("off", "none", "false")):
             return off
         if name == "cpu_moe" and (value is True or value in ("on", "true")):
@@ -208,8 +265,8 @@ class Settings(BaseModel):
             first = error.errors()[0]
             name = str(first["loc"][0])
             why = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            if first["type"] == "string_pattern_mismatch":
-                why = "it should be none, mtp, draft, ngram or another type that the build lists"
+            if name in _PATTERNS:
+                why = f"it should be {_PATTERNS[name]}"
             raise InputError(f"{name} cannot be {values[name]!r}: {why}.", "Correct the value.") from error
 
     @classmethod
@@ -240,6 +297,11 @@ class Settings(BaseModel):
     def drafters(self) -> tuple[DrafterKind, ...]:
         return tuple(map(kind_named, self.stages))
 
+    @property
+    def cache_types(self) -> tuple[str | None, str | None]:
+        """Of K and of V."""
+        return self.k_type or self.kv_type, self.v_type or self.kv_type
+
     def or_default(self, name: str, dialect: Dialect) -> Any:
         value = getattr(self, name)
         return dialect.defaults.get(name, TABLE[name].default) if value is None else value
@@ -248,12 +310,9 @@ class Settings(BaseModel):
 TABLE: Mapping[str, Setting] = {name: field.metadata[-1] for name, field in Settings.model_fields.items()}
 CHANGES_OUTPUT = frozenset(name for name, row in TABLE.items() if row.changes_output)
 STAGE_SETTINGS = tuple(name for name, row in TABLE.items() if row.stage_key)
-CHANGES_TEXT = CHANGES_OUTPUT - {
-    "ctx",
-    "slots",
-    "extra",
-    "jinja",
-}  # even of a short answer to the same tokens
+PLACEMENT = tuple(name for name, row in TABLE.items() if row.is_placement)
+# Even of a short answer to the same tokens.
+CHANGES_TEXT = CHANGES_OUTPUT - {"ctx", "slots", "extra", "jinja"}
 SPEC_SETTINGS = ("spec", "draft_model", *STAGE_SETTINGS)  # what and how far to draft, as opposed to where
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.flags.capabilities import Capabilities, from_help
+from mtptune.flags.capabilities import Capabilities, Device, from_help
 from mtptune.launch.builds.inspection import Transcript, interview
 from mtptune.launch.logs.facts import read_log
 from mtptune.probe.profile import Profile
@@ -59,12 +59,11 @@ def inspect_engine(path: Path | str, name: str | None = None) -> Engine:
     facts = read_log(said.start)
     devices = _devices(said, facts)
     isa = None if facts["isa"] is None else tuple(facts["isa"])
-    first = re.match(r"[A-Za-z]+\d+(?=:|$)", devices[0]) if devices else None
     caps = from_help(
         said.help,
         gpu=None if devices is None else bool(devices),
         isa=isa,
-        gpu_buffer=first[0] if first else None,
+        devices=_named(devices or (), said),
     )
     version = re.search(r"\bversion: ([^\n]{1,80})", said.version)
     return Engine(
@@ -144,6 +143,12 @@ def _devices(said: Transcript, facts: dict[str, Any]) -> tuple[str, ...] | None:
     if facts["gpus"] is None:
         return None
     return tuple(facts["devices"] or (f"GPU {index}" for index in range(facts["gpus"])))
+
+
+def _named(devices: tuple[str, ...], said: Transcript) -> tuple[Device, ...]:
+    sizes = dict(re.findall(r"(?m)^\s+(\w+): .*? \((\d{1,12}) MiB", said.devices))
+    named = (re.fullmatch(r"([A-Za-z]+\d+)(?:: (.*))?", device) for device in devices)
+    return tuple(Device(m[1], m[2] or "", int(sizes.get(m[1], 0)) or None) for m in named if m)
 
 
 def _back_ends(said: Transcript, devices: tuple[str, ...]) -> tuple[str, ...]:

@@ -44,7 +44,7 @@ def interview(binary: Path) -> Transcript:
         with binary.open("rb") as file:
             is_script = file.read(2) == b"#!"
         files = [binary] if is_script else [binary, *_own_libraries(binary)]
-        version = _ask(binary, "--version")[1] if is_script else None
+        version = ask(binary, "--version")[1] if is_script else None
         stamp = _digest(_stamp(files), version or "")
         cache = home() / "cache" / "engines" / f"{_digest(str(binary))}.json"
         with suppress(OSError, ValueError):
@@ -62,7 +62,7 @@ def interview(binary: Path) -> Transcript:
 
 def _ask_all(binary: Path, files: list[Path], stamp: str, version: str | None) -> Transcript:
     usage = _usage(binary)
-    version = version or _ask(binary, "--version")[1]
+    version = version or ask(binary, "--version")[1]
     log = _start_without_model(binary, usage)
     contents = []
     for path in files:
@@ -75,7 +75,7 @@ def _ask_all(binary: Path, files: list[Path], stamp: str, version: str | None) -
         libraries=[path.name for path in files[1:]],
         help=usage,
         version=version,
-        devices=_ask(binary, "--list-devices")[1] if "--list-devices" in usage else "",
+        devices=ask(binary, "--list-devices")[1] if "--list-devices" in usage else "",
         start=log,
     )
 
@@ -85,7 +85,7 @@ def _start_without_model(binary: Path, usage: str) -> str:
     # Mainline logs from a thread, and now and then exits before anything is written.
     for _ in range(START_TRIES):
         place = ("--host", address.LOOPBACK, "--port", str(address.free_port()))
-        code, log = _ask(binary, "-m", "no-such-model.gguf", *place, *verbose)
+        code, log = ask(binary, "-m", "no-such-model.gguf", *place, *verbose)
         if code is None or "no-such-model" in log:
             break
     if (failure := diagnose(log, code)) and failure.kind == "bad_binary":
@@ -99,7 +99,7 @@ def _start_without_model(binary: Path, usage: str) -> str:
 
 
 def _usage(binary: Path) -> str:
-    code, text = _ask(binary, "--help")
+    code, text = ask(binary, "--help")
     # ik prints its usage and then exits with an error, so the text decides.
     if all(flag in text for flag in ("--ctx-size", "--port")):
         return text
@@ -116,7 +116,7 @@ def _usage(binary: Path) -> str:
     )
 
 
-def _ask(binary: Path, *args: str) -> tuple[int | None, str]:
+def ask(binary: Path, *args: str) -> tuple[int | None, str]:
     """In a folder of its own, since some builds leave a log file where they run."""
     with writing(Path("a temporary folder")):
         scratch = tempfile.TemporaryDirectory(prefix="mtptune-", ignore_cleanup_errors=True)

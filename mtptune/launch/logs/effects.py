@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from mtptune.core.findings import Finding
@@ -119,12 +120,16 @@ def _mla(asked: int, facts: Facts) -> Verdict:
     return _equals("mla")(asked, facts)
 
 
-def _kv_type(asked: str, facts: Facts) -> Verdict:
-    types = {side: kind for side in "KV" if (kind := facts.get(f"cache_type_{side.lower()}"))}
+def _kv_type(asked: str, facts: Facts, sides: str = "KV") -> Verdict:
+    types = {side: kind for side in sides if (kind := facts.get(f"cache_type_{side.lower()}"))}
     if not types:
         return _SILENT
     shown = ", ".join(f"{side} is {kind}" for side, kind in types.items())
     return {kind.lower() for kind in types.values()} == {asked.lower()}, shown
+
+
+def _split_mode(asked: str, facts: Facts) -> Verdict:
+    return (False, "the engine fell back to layers") if facts.get("split_mode_changed") else _SILENT
 
 
 def _gpu_layers(asked: int, facts: Facts) -> Verdict:
@@ -167,6 +172,9 @@ _CHECKS: dict[str, Callable[[Any, Facts], Verdict]] = {
     "flash_attn": _flash_attn,
     "mla": _mla,
     "kv_type": _kv_type,
+    "k_type": partial(_kv_type, sides="K"),
+    "v_type": partial(_kv_type, sides="V"),
+    "split_mode": _split_mode,
     "spec": _spec,
     **{name: _equals(row.log_fact) for name, row in TABLE.items() if row.log_fact},
 }

@@ -41,6 +41,8 @@ def read_grid(path: Path) -> dict[str, list[Any]]:
 def _values(file: YamlFile, key: str, name: str, listed: Any) -> list[Any]:
     if name in TABLE and TABLE[name].least_tokens and listed and (typed := file.as_typed(key)):
         listed = _sizes(typed, TABLE[name].least_tokens)
+    elif name == "tensor_split":
+        listed = _splits(listed, file.as_typed(key) or "")
     elif isinstance(listed, str) and name != "extra":
         listed = listed.split(",")  # threads: 4, 8
     items = listed if isinstance(listed, list) else [listed]
@@ -70,3 +72,12 @@ def _sizes(text: str, least: int) -> list[str]:
                 continue
         sizes.append(piece)
     return sizes
+
+
+def _splits(listed: Any, typed: str) -> Any:
+    """Unquoted, [3,1, 1,1] is two splits and [3, 1] is one."""
+    is_bare = isinstance(listed, list) and all(isinstance(item, int | float) for item in listed)
+    if not typed or (isinstance(listed, list) and not is_bare):
+        return listed
+    parts = typed.split(", ")
+    return parts if all(re.search("[,/:]", part) for part in parts) else [typed]

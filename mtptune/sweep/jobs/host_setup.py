@@ -3,11 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from mtptune.check.user_command import Locate, Typed, read_typed
 from mtptune.core.errors import InputError
-from mtptune.flags.drafter_match import check_drafter
+from mtptune.flags.cards import card_variables
+from mtptune.flags.drafter_match import check_drafter, check_format
 from mtptune.launch.builds.engine import Engine
 from mtptune.launch.builds.registry import find_engine
 from mtptune.launch.process.meters import Nvml, Rapl
@@ -19,7 +21,7 @@ from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.samples.objective import Objective
 
-SPEED_VARIABLES = ("GGML_", "OMP_", "GOMP_", "KMP_", "IK_", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+SPEED_VARIABLES = ("GGML_", "OMP_", "GOMP_", "KMP_", "IK_")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def this_machine(request: Request, *, launches: bool = True) -> Machine:
             "No energy counter can be read for this server, so tokens per joule cannot be measured.",
             "Choose another --objective, or make /sys/class/powercap/*/energy_uj readable.",
         )
-    return Machine(profile, {n: value for n, value in os.environ.items() if n.startswith(SPEED_VARIABLES)})
+    variables = {name: value for name, value in os.environ.items() if name.startswith(SPEED_VARIABLES)}
+    return Machine(profile, variables | card_variables(os.environ))
 
 
 def _reads_energy() -> bool:
@@ -87,6 +90,8 @@ def read_site(options: SweepOptions, request: Request, locate: Locate = Path) ->
     for draft in drafts:
         check_drafter(model, draft)
     engines = _engines(options.engines, typed)
+    for draft, engine in product(drafts, engines):
+        check_format(draft, engine.caps.traits)
     return Site(this_machine(request), model, drafts, engines, typed)
 
 

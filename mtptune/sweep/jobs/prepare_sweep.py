@@ -1,5 +1,6 @@
 """From the options of `mtptune sweep` to a job."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.roles import is_about_speed
 from mtptune.flags.rules.template import needs_jinja
-from mtptune.flags.tables.catalogue import role_of
+from mtptune.flags.tables.catalogue import canonical, role_of
 from mtptune.flags.tables.settings import CHANGES_OUTPUT, TABLE, Settings
 from mtptune.model.chat_template import can_think
 from mtptune.probe.profile import Profile
@@ -53,13 +54,17 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
             return Grid(space, options.grid_values, options.crowds)
         return Search(space, request.objective, starts, options.crowds)
 
+    def space_on(profile: Profile, *, adds_jinja: bool = True) -> Space:
+        return _space(
+            site, _capped(profile, request.limits), fixed, options.cache_types, adds_jinja=adds_jinja
+        )
+
     def planned_for(header: Header) -> Strategy:
         if header.method == 1:
-            return strategy(_space(site, _capped(header.profile, request.limits), fixed, adds_jinja=False))
-        is_here = header.profile == here
-        return strategy(first if is_here else _space(site, _capped(header.profile, request.limits), fixed))
+            return strategy(space_on(header.profile, adds_jinja=False))
+        return strategy(first if header.profile == here else space_on(header.profile))
 
-    first = _space(site, _capped(here, request.limits), fixed)
+    first = space_on(here)
     request.check_room(first.context_tokens)
     _check_runnable(first)
     strategy(first).plan()  # refuses what it cannot do
@@ -69,6 +74,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
         "grid": options.grid_values,
         "shared": [settings.given() for settings in starts],
         "concurrency": list(options.crowds),
+        "cache_types": list(options.cache_types) or None,
     }
     plain = first.plain(site.engines[0])
     subject = Subject(site.builds, [site.model], site.drafts, plain, [typed] if typed else [])
@@ -81,8 +87,20 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
     return make_job(options.kind, request, asked, subject, site.machine, workloads, planned_for, findings)
 
 
-def _space(site: Site, profile: Profile, fixed: Settings, *, adds_jinja: bool = True) -> Space:
-    space = partial(Space, site.model, site.drafts, profile, site.engines, fixed, adds_jinja=adds_jinja)
+def _space(
+    site: Site, profile: Profile, fixed: Settings, cache_types: Sequence[str], *, adds_jinja: bool
+) -> Space:
+    space = partial(
+        Space,
+        site.model,
+        site.drafts,
+        profile,
+        site.engines,
+        fixed,
+        adds_jinja=adds_jinja,
+        inherited=site.machine.environment,
+        cache_types=cache_types,
+    )
     if not (typed := site.typed):
         return space()
     if adds_jinja and fixed.jinja is None and needs_jinja(Candidate(typed.setup(), typed.settings)):
@@ -99,7 +117,11 @@ def _inherited(typed: Typed) -> Settings:
     kept = CHANGES_OUTPUT | {name for name, row in TABLE.items() if remote and row.scales_with == "vram"}
     values = {name: value for name, value in settings.given().items() if name in kept}
     groups = split_flags(settings.extra, typed.engine.caps)
-    extra = joined(g for g in groups if not is_about_speed(g[0]) or (remote and role_of(g[0]) == "gpu"))
+    extra = joined(
+        g
+        for g in groups
+        if not is_about_speed(g[0]) or (remote and role_of(g[0]) == "gpu") or canonical(g[0]) == "--device"
+    )
     return Settings.from_values({"ctx": typed.model.context_length} | values | {"extra": extra})
 
 

@@ -26,6 +26,7 @@ class SweepOptions:
     shared: str | None = None
     crowds: Sequence[int] = ()
     compare_drafter: bool = False
+    cache_types: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         given = {
@@ -40,6 +41,13 @@ class SweepOptions:
             ("--compare-drafter", name) for name, value in given.items() if value and self.compare_drafter
         ]
         clashes += [("--grid", "--profile")] if self.grid and self.shared else []
+        if self.cache_types:
+            others = {
+                "--grid": self.grid,
+                "--compare-drafter": self.compare_drafter,
+                "--set kv_type": self.fixed.kv_type,
+            }
+            clashes += [("--cache-types", name) for name, value in others.items() if value]
         if clashes:
             first, second = clashes[0]
             raise InputError(f"{first} cannot be combined with {second}.", "Leave one of them out.")

@@ -5,6 +5,7 @@ from typing import Any
 
 from mtptune.check.user_command import Typed
 from mtptune.core.units import shown
+from mtptune.flags.cards import VRAM_RESERVE_MIB
 from mtptune.flags.commands.argv import split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.tables.catalogue import role_of
@@ -28,6 +29,8 @@ class Config:
     under_test: frozenset[str] = field(default=frozenset(), compare=False)
     obstacle: str | None = field(default=None, compare=False)  # why it is not worth launching
     has_tools: bool = field(default=False, compare=False)  # its model's template takes them
+    # What its placement leaves free on a card by the estimate, and so what a variation of it is to leave.
+    reserve_mib: float = field(default=VRAM_RESERVE_MIB, compare=False)
 
     @property
     def engine_name(self) -> str:

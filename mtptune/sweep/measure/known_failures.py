@@ -32,7 +32,8 @@ class Lessons:
             if not _same_ground(config, failed) or (config in self.worked and sample.stage != CONTEXT):
                 continue
             if sample.reason in MEMORY_REASONS and _needs_as_much(config.settings, failed.settings, sample):
-                return f"It needs at least as much memory as '{failed.label}', which did not fit."
+                memory = "VRAM" if lacked_vram(sample) else "memory"
+                return f"It needs at least as much {memory} as '{failed.label}', which did not fit."
             if sample.reason in _FAULTS and (blamed := self._blame(failed, sample)) and _has(config, blamed):
                 return f"It shares {describe(blamed)} with '{failed.label}', which failed ({sample.reason})."
         return None
@@ -45,6 +46,11 @@ class Lessons:
         working = [config for config in self.worked if _same_ground(config, failed)]
         gaps = (differences(failed.settings, config.settings) for config in working)
         return min(gaps, key=len, default=None)
+
+
+def lacked_vram(sample: Sample) -> bool:
+    """Also true of a skipped one, whose cause names what did not fit."""
+    return sample.reason in (*MEMORY_REASONS, "ruled_out") and "VRAM" in (sample.cause or "")
 
 
 def _same_ground(one: Config, other: Config) -> bool:
@@ -70,7 +76,7 @@ def _takes_more(name: str, value: object, failed: object, sample: Sample) -> boo
     if not isinstance(mine, int | float) or not isinstance(theirs, int | float):
         return False
     # Moving weights to the GPU cures a lack of RAM, so placement counts only when VRAM ran out.
-    on_gpu = any(word in (sample.cause or "") for word in ("VRAM", "GPU", "CUDA"))
+    on_gpu = lacked_vram(sample)
     if name == "cpu_moe":
         return on_gpu and mine < theirs
     return (TABLE[name].memory == "grows" or (name == "gpu_layers" and on_gpu)) and mine > theirs

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.samples.sample import CONFIRM, CONTEXT
 from mtptune.sweep.samples.stats import level, pool, t_value
-from mtptune.sweep.steps import full_context
+from mtptune.sweep.steps import edge, full_context
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, Rivals, confirm, round_cost_s
 from mtptune.sweep.steps.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, expected_noise
+from mtptune.sweep.steps.space import Space
 
 FEWEST_ROUNDS = 3  # with two, Student's t is 12.7
 USUAL_ROUNDS = 4  # a guess
@@ -61,21 +63,29 @@ def conclude(
     context_tokens: int,
     *,
     keep_s: float = 0,
+    space: Space | None = None,
 ) -> Confirmation:
-    """Confirm the first finalist that survives a full context, and the next if it fails on the way."""
+    """Confirm the first finalist that survives a full context, and the next if it fails on the way.
+
+    With `space`, one that runs out of VRAM is followed by lighter placements of itself.
+    """
     outcome, after = Confirmation(session, CONFIRM, baseline, {}), session.launches_left
     waiting = [
         config for config in dict.fromkeys(finalists) if config != baseline and not session.is_out(config)
     ]
+    failures = 0
     for finalist in waiting:
-        if sum(s.stage == CONTEXT and s.status == "failed" for s in session.samples) >= MOST_FINALISTS:
+        if failures >= MOST_FINALISTS:
             break
         spare_s = session.left_s - USUAL_ROUNDS * round_cost_s(session, baseline, {finalist: EVERY_WORKLOAD})
         allowed_s = max(spare_s - keep_s, full_context.reserve_s(session, finalist, context_tokens))
         session.launches_left = after + sum(step.launches for step in STEPS)
-        survived = full_context.survives(session, finalist, context_tokens, within_s=allowed_s)
+        test = partial(full_context.survives, session, context_tokens=context_tokens, within_s=allowed_s)
+        finalist = edge.that_fits(session, space, finalist, test) if space else finalist
+        survived = test(finalist)
         session.launches_left = after
         if not survived:
+            failures += any(sample.status == "failed" for sample in session.of(finalist, CONTEXT))
             continue
         rivals = _affordable(session, baseline, finalist, for_workloads, keep_s)
         stage = session.confirm_stage(*rivals)

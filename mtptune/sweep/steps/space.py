@@ -8,22 +8,26 @@ from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.flags.candidate import Candidate
+from mtptune.flags.cards import pinning_variables
 from mtptune.flags.commands.argv import joined, split_flags
 from mtptune.flags.commands.command import Command
-from mtptune.flags.predict.memory import estimate_memory
+from mtptune.flags.predict.memory import Memory, estimate_memory
+from mtptune.flags.propose.offload import Offload, can_place, spare_mib
 from mtptune.flags.propose.proposal import build
 from mtptune.flags.rules.judge import judge
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import role_of
 from mtptune.flags.tables.drafters import NGRAM
 from mtptune.flags.tables.setting import Need
-from mtptune.flags.tables.settings import Settings, needing
+from mtptune.flags.tables.settings import PLACEMENT, Settings, needing
 from mtptune.launch.builds.engine import Engine
 from mtptune.model.chat_template import takes_tools
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
 from mtptune.sweep.measure.config import Config, describe, differences
 from mtptune.sweep.samples.sample import BASELINE
+
+FAR_BEYOND = 1.25  # times a card's size; the estimate has never been out by this much
 
 
 @dataclass
@@ -37,6 +41,9 @@ class Space:
     env: Mapping[str, str] = field(default_factory=dict)
     prefix: tuple[str, ...] = ()  # the baseline's pinning, where no setting expresses it
     adds_jinja: bool = True
+    inherited: Mapping[str, str] = field(default_factory=dict)  # the variables of the measuring process
+    cache_types: Sequence[str] = ()  # that the user allows for K and V
+    _placed: dict[tuple[str, Settings, float], Settings] = field(default_factory=dict)
     _known: dict[str, Config] = field(default_factory=dict)
     _built: dict[tuple[str, Settings], Config] = field(default_factory=dict)
     _proposals: dict[tuple[str, Settings], Settings] = field(default_factory=dict)
@@ -77,7 +84,7 @@ class Space:
             )
             raise InputError(f"draft_model={draft_model} is not one of the drafters.", fix)
         draft = known.get(draft_model) or next(iter(self.drafts), None)
-        return Setup(engine.caps, self.model, self.profile, draft, self.env)
+        return Setup(engine.caps, self.model, self.profile, draft, {**self.inherited, **self.env})
 
     def candidate(self, config: Config) -> Candidate:
         return Candidate(self.setup(engine_of(config), config.settings.draft_model), config.settings)
@@ -110,9 +117,35 @@ class Space:
         return self._known.setdefault(str(built.command), built)
 
     def vary(self, config: Config, **changes: Any) -> Config:
+        """Whatever changes the memory on a card places the layers again."""
         # The flags in `extra` are the configuration's own: the baseline has more than its rivals inherit.
         fixed = {name: value for name, value in self.fixed.given().items() if name != "extra"}
-        return self.config(engine_of(config), config.settings.replace(**(changes | fixed)))
+        engine, settings = (
+            engine_of(config),
+            without_idle_drafting(config.settings.replace(**(changes | fixed))),
+        )
+        before, after = self.candidate(config), Candidate(self.setup(engine, settings.draft_model), settings)
+        if can_place(after) and estimate_memory(after).devices != estimate_memory(before).devices:
+            if (key := (engine.name, settings, config.reserve_mib)) not in self._placed:
+                self._placed[key] = self._offload(after).filled(config.reserve_mib).settings
+            settings = self._placed[key]
+        return replace(self.config(engine, settings), reserve_mib=config.reserve_mib)
+
+    def shifted(self, config: Config, levels: int) -> Config | None:
+        """With that many more layers on the cards, or fewer. None where it cannot move that way."""
+        if not can_place(candidate := self.candidate(config)):
+            return None
+        offload = self._offload(candidate)
+        now = offload.highest(config.reserve_mib) if offload.present is None else offload.present
+        level = min(max(now + levels, 0), len(offload.levels) - 1)
+        if level == now:
+            return None
+        placed = offload.at(level)
+        reserve_mib = (min if levels > 0 else max)(spare_mib(placed), config.reserve_mib)
+        return replace(self.config(engine_of(config), placed.settings), reserve_mib=reserve_mib)
+
+    def _offload(self, candidate: Candidate) -> Offload:
+        return Offload(candidate, self.fixed.given())
 
     def with_speculation(self, config: Config, spec: str | None, **changes: Any) -> Config:
         """`config` with another kind of speculation, and the room that the proposal makes for its drafter."""
@@ -123,7 +156,8 @@ class Space:
             engine, spec=config.settings.spec or "none", draft_model=config.settings.draft_model
         )
         kind = {"spec": spec or "none", "ngram_match": config.settings.ngram_match or wanted.ngram_match}
-        changes = differences(wanted, present) | kind | changes
+        moved = {name: value for name, value in differences(wanted, present).items() if name not in PLACEMENT}
+        changes = moved | kind | changes
         if wanted.stages != config.settings.stages:  # options for one kind of drafter mean nothing to another
             groups = split_flags(config.settings.extra, engine.caps)
             changes["extra"] = joined(group for group in groups if role_of(group[0]) != "drafting")
@@ -133,7 +167,11 @@ class Space:
         candidate = Candidate(self.setup(engine, settings.draft_model), settings)
         rendered = candidate.render(str(engine.path))
         own: Command = rendered.command
-        command = replace(own, env=self.env, prefix=own.prefix or self.prefix)
+        command = replace(
+            own,
+            env={**pinning_variables(candidate.setup.cards, engine.caps, candidate.setup.env), **self.env},
+            prefix=own.prefix or self.prefix,
+        )
         changed = differences(settings, self.plain(engine))
         unchanged = "proposal" if settings.stages else "proposal, no speculation"
         name = label or describe({k: v for k, v in changed.items() if v is not None}) or unchanged
@@ -156,9 +194,17 @@ class Space:
             return fatal[0].finding.message
         # Where even the proposal seems not to fit, the estimate cannot choose, and launches have to.
         proposal = Candidate(candidate.setup, self.plain(engine))
-        if estimate_memory(candidate).fits is False and estimate_memory(proposal).fits is not False:
-            return "By the estimate it does not fit in memory."
+        if _is_hopeless(estimate_memory(candidate)) and not _is_hopeless(estimate_memory(proposal)):
+            return "By the estimate it is far from fitting in memory."
         return None
+
+
+def _is_hopeless(memory: Memory) -> bool:
+    """Near a card's edge only a launch can tell. A lack of RAM is not tried: it stalls the machine."""
+    sizes = (
+        (device.total_mib, device.card.free_mib and device.card.gpu.vram_mib) for device in memory.devices
+    )
+    return memory.fits_ram is False or any(size and needed > FAR_BEYOND * size for needed, size in sizes)
 
 
 def engine_of(config: Config) -> Engine:

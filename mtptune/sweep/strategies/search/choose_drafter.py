@@ -1,11 +1,15 @@
 """Choosing the speculation to race: measure a few draft lengths, and predict the rest."""
 
+from functools import partial
+
 from mtptune.flags.rules.drafting import spec_kinds
 from mtptune.flags.tables.drafters import STEADY_KINDS
+from mtptune.flags.tables.settings import SPEC_SETTINGS
 from mtptune.sweep.measure.config import Ask, Config, Trial
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.draft_curve import best_length, curves, passes
 from mtptune.sweep.samples.sample import known
+from mtptune.sweep.steps import edge
 from mtptune.sweep.steps.space import Space, engine_of
 
 STAGE = "lengths"
@@ -62,6 +66,9 @@ def rivals(
             firsts.append(start)
             continue
         rungs = _climb(session, space, start, until_s)
+        if any(edge.ran_out(session, rung) for rung in rungs):
+            start = edge.that_fits(session, space, start, partial(session.measure, STAGE, 0))
+            rungs = [start, *_climb(session, space, start, until_s)]
         if all(map(session.is_out, rungs)):
             continue
         alone = _predicted(session, space, start)
@@ -85,7 +92,13 @@ def _climb(session: Session, space: Space, start: Config, until_s: float) -> lis
     """Time the ladder: in one launch where a request can set its own draft, else one for each rung."""
     shared = engine_of(start).caps.traits.per_request_draft
     points = (*LADDER, THRESHOLD) if shared else LADDER
-    rungs = list(dict.fromkeys(space.vary(start, draft_len=k, draft_p_min=p) for k, p in points))
+    longest = space.candidate(start).block_draft_len
+    points = (*points[:-1], (longest, 0.0)) if longest else points
+    # All on the placement of the longest, or the cost of a pass would not be that of its length alone.
+    roomy = space.vary(start, draft_len=max(k for k, _ in points))
+    fixed = {name: value for name, value in space.fixed.given().items() if name in SPEC_SETTINGS}
+    asked_for = (roomy.settings.replace(**{"draft_len": k, "draft_p_min": p} | fixed) for k, p in points)
+    rungs = list(dict.fromkeys(space.config(engine_of(start), settings) for settings in asked_for))
     if len(rungs) < len(LADDER) or session.spent_s + len(LADDER) * session.cost_s() > until_s:
         return [start]
     stage = "-".join(filter(None, (STAGE, start.settings.spec, start.settings.draft_model)))

@@ -7,7 +7,7 @@ from typing import Any
 
 from mtptune.flags.predict.speculation import MAX_DRAFT_LEN
 from mtptune.flags.rules.judge import idle_reason
-from mtptune.flags.tables.settings import SPEC_SETTINGS, TABLE
+from mtptune.flags.tables.settings import PLACEMENT, SPEC_SETTINGS, TABLE
 from mtptune.sweep.measure.config import Config
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.steps.space import Space
@@ -18,7 +18,7 @@ LONGER_DRAFT_SHARE = 0.5  # of drafted tokens; with fewer accepted, drafts are m
 # Of the present bandwidth; threads that the probe saw read less cannot decode faster; a guess.
 STARVED_SHARE = 0.8
 SMALLEST_UBATCH, LARGEST_UBATCH = 64, 8192  # the range seen in reports
-LAYER_STEPS = 16  # a step moves this fraction of the layers; a guess
+SMALLEST_UBATCH_FOR_ROOM = 128  # below it little memory is left to save
 _TRIED = sorted(
     ((name, row.tries) for name, row in TABLE.items() if row.tries), key=lambda pair: pair[1].rank
 )
@@ -36,29 +36,37 @@ def moves(
     )
     for name, tries in _TRIED:
         is_relevant = objective != Objective.DECODE or not tries.prompt_only
+        if name == "ubatch" and not is_relevant and space.is_free(name):
+            found[name] = _room_from_ubatch(space, config)
         if space.is_free(name) and is_relevant and not idle_reason(name, candidate):
             now = config.settings.or_default(name, candidate.traits)
             listed = ({name: value} for value in tries.values if value != now)
             changes = listed if tries.values else steps[name](space, config)
             found[name] = [space.vary(config, **change) for change in changes]
+    found["cache types"] = [space.vary(config, **change) for change in _cache_types(space, config)]
     worthwhile = {
-        name: [one for one in dict.fromkeys(group) if one != config and not one.obstacle]
+        name: [
+            one
+            for one in dict.fromkeys(group)
+            if one != config and not one.obstacle and not _is_idle(space, one, name)
+        ]
         for name, group in found.items()
     }
     return {name: group for name, group in worthwhile.items() if group}
 
 
+def _is_idle(space: Space, config: Config, name: str) -> bool:
+    """Some settings are idle for one value and not for another."""
+    return name in TABLE and idle_reason(name, space.candidate(config)) is not None
+
+
 def lighter(space: Space, config: Config) -> Config:
-    """A configuration that needs less memory, for when the proposal does not fit after all."""
+    """A configuration that needs less memory, for when the proposal fails for want of anything but VRAM."""
     settings = config.settings
     changes: dict[str, Any] = {name: False for name in ("repack", "mlock") if getattr(settings, name)}
-    if _has_gpu(space, config) and space.model.is_moe and settings.cpu_moe != "all":
-        changes["cpu_moe"] = "all"
-    elif _has_gpu(space, config):
-        changes["gpu_layers"] = _gpu_layers_now(space, config) * 3 // 4
-    return space.vary(
-        config, **changes, ubatch=max(SMALLEST_UBATCH, (settings.ubatch or TABLE["ubatch"].default) // 2)
-    )
+    ubatch = max(SMALLEST_UBATCH, (settings.ubatch or TABLE["ubatch"].default) // 2)
+    smaller = space.vary(config, **changes, ubatch=ubatch)
+    return space.shifted(smaller, -max(1, space.model.n_layers // 4)) or smaller
 
 
 def _has_gpu(space: Space, config: Config) -> bool:
@@ -102,7 +110,7 @@ def _draft_len(space: Space, config: Config, share: float | None) -> Changes:
     if not config.settings.stages:
         return
     kind, now = config.settings.drafters[-1], config.settings.draft_len or MAX_DRAFT_LEN
-    step, longest = max(1, now // 3), kind.longest_draft
+    step, longest = max(1, now // 3), space.candidate(config).block_draft_len or kind.longest_draft
     longer, shorter = (now + step, now - step) if kind.is_steady else (now * 2, now // 2)
     length = longer if share is None or share >= LONGER_DRAFT_SHARE else shorter
     if 1 <= length <= longest:
@@ -117,29 +125,71 @@ def _ubatch(space: Space, config: Config) -> Changes:
             yield {"ubatch": size, "batch": max(size, settings.batch or TABLE["batch"].default)}
 
 
-def _gpu_layers_now(space: Space, config: Config) -> int:
-    most = space.model.n_layers + len(space.model.mtp_layers) + 1
-    return most if config.settings.gpu_layers is None else min(most, config.settings.gpu_layers)
+def _room_from_ubatch(space: Space, config: Config) -> list[Config]:
+    """A smaller micro-batch cannot speed up decoding, but the layers that it makes room for can."""
+
+    def on_gpu(one: Config) -> list[Any]:
+        return [getattr(one.settings, name) for name in PLACEMENT if name != "tensor_split"]
+
+    if not space.shifted(config, 1):
+        return []
+    now = config.settings.ubatch or TABLE["ubatch"].default
+    sizes = (size for size in (now // 2, now // 4, now // 8, now // 16) if size >= SMALLEST_UBATCH_FOR_ROOM)
+    rivals = [space.vary(config, ubatch=size) for size in sizes]
+    # The largest that buys all there is to gain, since prompts pay for each halving.
+    return [one for one in rivals if on_gpu(one) == on_gpu(rivals[-1]) != on_gpu(config)][:1]
 
 
-def _gpu_layers(space: Space, config: Config) -> Changes:
-    now, step = _gpu_layers_now(space, config), max(1, space.model.n_layers // LAYER_STEPS)
-    if now <= space.model.n_layers:  # with everything on the GPU, fewer layers are never faster
-        yield from ({"gpu_layers": count} for count in (now + step, now - step) if count >= 0)
+def _tensor_split(space: Space, config: Config) -> Changes:
+    """Without the slowest card, or the smallest. The shares of the others follow."""
+    cards = space.candidate(config).cards
+    if len(cards) > 1:
+        last = min(range(len(cards)), key=lambda n: (cards[n].gpu.peak_gbs or 0, cards[n].free_mib or 0, -n))
+        change = {
+            "tensor_split": ",".join(str(int(n != last)) for n in range(len(cards))),
+            "split_mode": None,
+        }
+        is_slower = len({card.gpu.peak_gbs for card in cards}) > 1
+        if is_slower or not space.shifted(space.vary(config, **change), 1):
+            yield change
 
 
-def _cpu_moe(space: Space, config: Config) -> Changes:
-    layers, now = space.model.n_layers, config.settings.cpu_moe
-    if now:
-        yield {"cpu_moe": max(0, (layers if now == "all" else int(now)) - max(1, layers // LAYER_STEPS))}
+def _expert_cache(space: Space, config: Config) -> Changes:
+    """Its size follows from the room."""
+    if config.settings.cpu_moe and space.is_free("cpu_moe"):
+        yield {"expert_cache_mib": None if config.settings.expert_cache_mib else 1}
+
+
+def _drafter_device(space: Space, config: Config) -> Changes:
+    """Each other card, and then a card of its own."""
+    cards, now = space.candidate(config).cards, config.settings.drafter_device
+    yield from ({"drafter_device": card.name} for card in cards if card.name != now)
+    if len(cards) > 1:
+        own = min(reversed(cards), key=lambda card: card.free_mib or 0)
+        yield {
+            "drafter_device": own.name,
+            "tensor_split": ",".join(str(int(card is not own)) for card in cards),
+        }
+
+
+def _cache_types(space: Space, config: Config) -> Changes:
+    """V alone, since it bears rounding better than K, and then both."""
+    for kind in space.cache_types:
+        yield {"v_type": kind}
+        yield {"k_type": kind, "v_type": kind}
+        yield from (
+            {"k_type": other, "v_type": kind} for other in space.cache_types[: space.cache_types.index(kind)]
+        )
 
 
 def _numa(space: Space, config: Config) -> Changes:
     cores = space.profile.cpu.usable_cores
     pinned = config.settings.numa_node is not None
     threads = {"threads": cores, "batch_threads": cores} if pinned else {}
-    # Without mmap, because cached pages stay on the node that first read them, whatever is asked later.
-    for policy in ("distribute", "interleave", "off"):
+    # Threads can place pages by first touch only in a mapped file, which is evicted between policies.
+    mapped = {"mmap": None, "mlock": None, "repack": None, "merge_up_gate": None}
+    yield {"numa": "distribute", "numa_node": None} | mapped | threads
+    for policy in ("interleave", "off"):
         yield {"numa": policy, "numa_node": None, "mmap": False} | threads
     node = next((node for node in space.profile.numa if node.cores and node.memory_gib), None)
     if node and not pinned:
@@ -149,8 +199,9 @@ def _numa(space: Space, config: Config) -> Changes:
 
 # For the settings whose rows list no values to try.
 _STEPS: dict[str, Callable[[Space, Config], Changes]] = {
-    "gpu_layers": _gpu_layers,
-    "cpu_moe": _cpu_moe,
+    "tensor_split": _tensor_split,
+    "expert_cache_mib": _expert_cache,
+    "drafter_device": _drafter_device,
     "numa": _numa,
     "threads": _threads,
     "ubatch": _ubatch,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from mtptune.core.findings import Finding
@@ -13,7 +14,7 @@ from mtptune.sweep.runs.result import Change, Result, gain_fields
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.samples.sample import acceptance
 from mtptune.sweep.samples.stats import Estimate, pool
-from mtptune.sweep.steps import concurrency, finalists, full_context
+from mtptune.sweep.steps import concurrency, edge, finalists, full_context
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.caveats import untried_speculation
 from mtptune.sweep.steps.race import SPECULATION_NOISE, Standings, play_off, race, screen
@@ -24,6 +25,7 @@ from mtptune.sweep.strategies.search.neighbours import STEPWISE, lighter, moves
 START = "start"
 SPECULATION = "speculation"
 SETTINGS = "settings"
+EDGE = "edge"
 MOST_PASSES = 3  # a guess
 FIRST_WEIGHT = 0.5  # of the launch that singled a change out, which luck is likelier to have helped; a guess
 LADDER_SHARE = 0.3  # of the time left for searching; a guess
@@ -53,6 +55,7 @@ class Search:
                 choose_drafter.expected_launches(self.space, starts[0]) + 1 if kinds else 0,
             ),
             Step(SETTINGS, ", ".join(choices), len(choices) + 2 * bool(choices)),
+            Step(EDGE, "more layers on the GPU, at a full context", 4 * bool(self.space.shifted(likely, 1))),
             *finalists.STEPS,
             *concurrency.plan(self.crowds),
         ]
@@ -68,7 +71,7 @@ class Search:
         enter(START)
         session.screen(START)
         starts = self._starts()
-        baseline = working_baseline(session, START, [self.space.baseline, *starts])
+        baseline = working_baseline(session, START, [self.space.baseline, *self._stand_ins(starts)])
         tokens = self.space.context_tokens
         keep_s = concurrency.reserve_s(session, self.crowds)
         end_s = finalists.search_end_s(session, baseline, tokens) - keep_s
@@ -79,13 +82,21 @@ class Search:
         session.findings += untried_speculation(session, self._kinds(plain))
         enter(SETTINGS)
         final = self._race_settings(session, drafter, end_s)
+        enter(EDGE)
+        final = self._lead(
+            edge.fullest(
+                session, self.space, final, until_s=end_s + full_context.reserve_s(session, final, tokens)
+            )
+        )
         session.launches_left = sum(step.launches for step in concurrency.plan(self.crowds))
         specialists = {
             self._drafting_like(final, config): workloads
             for config, workloads in finalists.specialists(speculation, drafter).items()
         }
         best_first = [*reversed(self._trail), *speculation.ranking(speculation.rivals), *starts]
-        outcome = finalists.conclude(session, baseline, best_first, specialists, tokens, keep_s=keep_s)
+        outcome = finalists.conclude(
+            session, baseline, best_first, specialists, tokens, keep_s=keep_s, space=self.space
+        )
         drafters = [outcome.best(), *speculation.ranking(speculation.rivals)]
         return Result(
             **outcome.fields(),
@@ -105,6 +116,9 @@ class Search:
             starts.append(space.config(first, space.proposed(first, **usable.given())))
         return list(dict.fromkeys(starts))
 
+    def _stand_ins(self, starts: list[Config]) -> list[Config]:
+        return [*starts, *list(edge.retreats(self.space, starts[0]))[1::2]]
+
     def _kinds(self, config: Config) -> list[str]:
         """A drafter never speeds up the reading of a prompt."""
         return [] if self.objective == Objective.PREFILL else choose_drafter.kinds(self.space, config)
@@ -122,8 +136,8 @@ class Search:
         for _ in range(MOST_PASSES):
             if not session.is_out(start):
                 return self._lead(start)
-            start = lighter(self.space, start)
-            session.measure(START, 0, start)
+            start = start if edge.ran_out(session, start) else lighter(self.space, start)
+            start = edge.that_fits(session, self.space, start, partial(session.measure, START, 0))
             session.check_text(start, baseline)
         return self._lead(baseline if session.is_out(start) else start)
 
@@ -144,9 +158,18 @@ class Search:
         first_round_s = (len(self._kinds(start)) + max(1, len(self.space.drafts))) * session.cost_s()
         race_end_s = min(end_s, max(race_end_s, session.spent_s + first_round_s))
         standings = screen(session, SPECULATION, start, rivals, until_s=race_end_s, noise=SPECULATION_NOISE)
-        if any(session.is_out(config) for config in rivals if len(config.settings.stages) > 1):
-            rivals += unchained
-            standings = screen(session, SPECULATION, start, rivals, until_s=end_s, noise=SPECULATION_NOISE)
+        launch = partial(session.measure, SPECULATION, 0)
+        more = [edge.that_fits(session, self.space, c, launch) for c in rivals if edge.ran_out(session, c)]
+        chains = [config for config in rivals if len(config.settings.stages) > 1]
+        # A chain's longer drafts may have cost it layers on the GPU.
+        if any(
+            session.is_out(c) or (self.space.model.is_recurrent and self.space.shifted(c, 1)) for c in chains
+        ):
+            more += unchained
+        if more:
+            standings = screen(
+                session, SPECULATION, start, rivals + more, until_s=end_s, noise=SPECULATION_NOISE
+            )
         self._note(standings)
         return standings
 

@@ -1,0 +1,96 @@
+"""Measuring how full the cards can be: back off after running out, and press on while it fits."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain, count
+
+from mtptune.flags.predict.memory import estimate_memory
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.known_failures import lacked_vram
+from mtptune.sweep.measure.session import Session
+from mtptune.sweep.samples.sample import CONTEXT, known
+from mtptune.sweep.steps import full_context
+from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise, race
+from mtptune.sweep.steps.space import Space
+
+LEAST_SPARE_MIB = 128  # on each card, where use is measured: other programs' use moves a little; a guess
+MOST_PROBES = 5  # each costs a long prompt; a guess
+RETREATS = (1, 2, 4, 8, 16, 64)  # in layers, each from the one before
+NO_SLOWER = -0.05  # in logarithms; a driver that spills to RAM instead of failing costs far more
+
+
+def ran_out(session: Session, config: Config) -> bool:
+    return session.is_out(config) and any(s.status != "void" and lacked_vram(s) for s in session.of(config))
+
+
+def retreats(space: Space, config: Config) -> Iterator[Config]:
+    """Ever lighter placements."""
+    for levels in RETREATS:
+        if not (lighter := space.shifted(config, -levels)):
+            return
+        yield (config := lighter)
+
+
+def that_fits(session: Session, space: Space, config: Config, launch: Callable[[Config], object]) -> Config:
+    """`config` once it is launched, or the first lighter placement of it that does not run out of VRAM."""
+    for tried in chain([config], retreats(space, config)):
+        launch(tried)
+        if not ran_out(session, tried):
+            break
+    return tried
+
+
+def fullest(session: Session, space: Space, config: Config, *, until_s: float) -> Config:
+    """The heaviest placement of `config` that survives a full context, unless that is slower."""
+    if not space.shifted(config, 1):
+        return config
+    tokens = space.context_tokens
+
+    def has_time() -> bool:
+        return session.spent_s + full_context.expected_s(session, config, tokens) < until_s
+
+    def holds(one: Config) -> bool:
+        return not one.obstacle and full_context.survives(session, one, tokens, within_s=math.inf)
+
+    if not has_time() or not holds(config):
+        return config  # the last test of the finalists backs off
+    best, gained, failed_at = config, 0, None
+    for _ in range(MOST_PROBES):
+        stride = _stride(session, space, best, gained)
+        if failed_at is not None:
+            stride = min(stride, (failed_at - gained) // 2)
+        if not stride or not has_time() or not (heavier := space.shifted(best, stride)):
+            break
+        if holds(heavier) and _measured_spare_mib(session, space, heavier, 0) >= 0:
+            best, gained = heavier, gained + stride
+        else:
+            failed_at = gained + stride
+    gain = race(session, "edge", config, [[best]], until_s=math.inf, rounds=1).gain(best)
+    return (
+        config
+        if session.is_out(best)
+        or (gain and gain.mean < NO_SLOWER - 2 * expected_noise(session, SETTINGS_NOISE))
+        else best
+    )
+
+
+def _stride(session: Session, space: Space, config: Config, gained: int) -> int:
+    """As many layers as the measured room holds; without a measure, twice as many as so far."""
+    room_mib = _measured_spare_mib(session, space, config, math.inf)
+    if math.isinf(room_mib):
+        return 0 if session.limits.vram_mib else gained + 1
+    now_mib = estimate_memory(space.candidate(config)).known_vram_mib
+    for levels in count(1):
+        heavier = space.shifted(config, levels)
+        if not heavier or heavier == space.shifted(config, levels - 1):
+            break
+        if estimate_memory(space.candidate(heavier)).known_vram_mib - now_mib > room_mib:
+            break
+    return levels - 1
+
+
+def _measured_spare_mib(session: Session, space: Space, config: Config, unmeasured: float) -> float:
+    """On all its cards together at a full context, beyond the least that is to stay free."""
+    peaks = known(session.of(config, CONTEXT), "vram_mib")
+    cards = [device.card for device in estimate_memory(space.candidate(config)).devices if device.total_mib]
+    return sum((card.free_mib or 0) - LEAST_SPARE_MIB for card in cards) - max(peaks) if peaks else unmeasured

@@ -1,0 +1,92 @@
+"""The search on simulated cards that fill up."""
+
+import pytest
+
+from mtptune.flags.tables.settings import Settings
+from mtptune.sweep.samples.objective import Objective
+from mtptune.sweep.strategies.search.neighbours import moves
+from mtptune.sweep.strategies.search.strategy import Search
+from tests.support.blank_models import BIG_MOE, HYBRID_DENSE, HYBRID_MOE, LLAMA
+from tests.support.gpu_simulation import Rig, RigRunner, Weights
+from tests.support.simulation import session_for
+
+pytestmark = pytest.mark.slow
+MOE, DENSE, BIG = map(Weights, (HYBRID_MOE, HYBRID_DENSE, BIG_MOE))
+SMALL_CARD, TWO_CARDS = ((8192, 450),), ((24576, 936), (24576, 936))
+both = pytest.mark.parametrize("dialect", ["ik", "mainline"])
+
+
+def swept(rig, **limits):
+    runner = RigRunner(rig, 0)
+    result = Search(rig.space()).run(session_for(runner, **limits))
+    return Settings(**result.best.settings), result
+
+
+@both
+@pytest.mark.parametrize(("weights", "cards"), [(MOE, SMALL_CARD), (DENSE, SMALL_CARD), (BIG, TWO_CARDS)])
+def test_a_full_card_keeps_mtp_and_is_filled_to_its_edge(dialect, weights, cards):
+    rig = Rig(weights, dialect, cards)
+    pick, result = swept(rig)
+    assert ("mtp" in pick.stages, rig.fits(pick), result.context_tested_tokens) == (True, True, pick.ctx)
+    assert rig.true_tps(pick) > 0.95 * rig.best_tps(pick.ctx)
+
+
+@both
+@pytest.mark.parametrize("hidden", [{"driver_mib": 2200}, {"long_prompt_mib": 1800}])
+@pytest.mark.parametrize("shows_vram", [True, False])
+def test_an_estimate_that_is_too_low_costs_layers_and_not_mtp(dialect, hidden, shows_vram):
+    rig = Rig(DENSE, dialect, SMALL_CARD, shows_vram=shows_vram, **hidden)
+    pick, _ = swept(rig)
+    assert "mtp" in pick.stages
+    assert rig.fits(pick)
+    assert not rig.fits(pick.replace(gpu_layers=pick.gpu_layers + 8))
+
+
+@both
+def test_a_longer_draft_or_batch_places_the_layers_again(dialect):
+    space = Rig(DENSE, dialect, SMALL_CARD).space()
+    start = space.config(space.engines[0], space.proposed(space.engines[0]))
+    longer = space.vary(start, draft_len=12)
+    assert longer.settings.gpu_layers < start.settings.gpu_layers
+    assert not longer.obstacle
+    assert space.vary(start, ubatch=2048).settings.gpu_layers < start.settings.gpu_layers
+    assert space.vary(start, threads=2).settings.gpu_layers == start.settings.gpu_layers
+    assert not space.shifted(start, 6).obstacle  # past the estimate, and near the edge
+    assert space.shifted(start, 60).obstacle
+
+
+def test_what_the_user_placed_stays():
+    space = Rig(DENSE, "ik", SMALL_CARD).space(gpu_layers=10)
+    start = space.config(space.engines[0], space.proposed(space.engines[0]))
+    assert (space.vary(start, draft_len=12).settings.gpu_layers, space.shifted(start, 1)) == (10, None)
+
+
+def tried(weights, dialect, cards, cache_types=()):
+    space = Rig(weights, dialect, cards).space()
+    space.cache_types = cache_types
+    start = space.config(space.engines[0], space.proposed(space.engines[0]))
+    return start.settings, {
+        name: [c.settings for c in own] for name, own in moves(space, start, Objective.DECODE).items()
+    }
+
+
+def test_each_build_is_offered_what_it_has():
+    start, on_mainline = tried(BIG, "mainline", TWO_CARDS)
+    assert [one.split_mode for one in on_mainline["split_mode"]] == ["tensor", "row"]
+    (cached,), (smaller,) = on_mainline["expert_cache_mib"], on_mainline["ubatch"]
+    assert (cached.cpu_moe, cached.expert_cache_mib > 30_000) == ("all", True)
+    assert smaller.cpu_moe < start.cpu_moe
+    assert "cache types" not in on_mainline
+
+    _, on_ik = tried(BIG, "ik", TWO_CARDS, ["q8_0"])
+    assert [one.split_mode for one in on_ik["split_mode"]] == ["graph"]
+    assert [one.mtp_output_type for one in on_ik["mtp_output_type"]] == ["q4_0"]
+    assert [one.cache_types for one in on_ik["cache types"]] == [(None, "q8_0"), ("q8_0", "q8_0")]
+    assert "expert_cache_mib" not in on_ik
+
+
+@both
+def test_one_card_is_tried_where_it_holds_the_model(dialect):
+    (alone,) = tried(Weights(LLAMA), dialect, TWO_CARDS)[1]["tensor_split"]
+    assert (alone.tensor_split.endswith(",0"), alone.gpu_layers) == (True, 33)
+    assert "tensor_split" not in tried(BIG, dialect, TWO_CARDS)[1]
