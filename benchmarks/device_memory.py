@@ -109,12 +109,11 @@ def measure(args, stack):
         number, case = numbered
         if (case["shape"], case["settings"]) in done:
             return
-        by_tool = args.small and "spec" not in case["settings"]
-        if args.small and not by_tool and "ubatch" in case["settings"]:
-            return  # a server takes a minute to start there
+        if args.small and "spec" in case["settings"]:
+            return  # a server takes minutes to compile its shaders there
         path = blank.write_blank(folder / f"{case['model']}-{number}.gguf", **case["shape"])
         found = allocated(
-            engine, path, case["settings"], extra, None if by_tool else folder / f"{number}.log"
+            engine, path, case["settings"], extra, None if args.small else folder / f"{number}.log"
         )
         path.unlink()
         if found:
@@ -168,7 +167,7 @@ if __name__ == "__main__":
     parser.add_argument("--engine")
     parser.add_argument("--rpc-server")
     parser.add_argument(
-        "--small", action="store_true", help="for software Vulkan devices; asks llama-fit-params where it can"
+        "--small", action="store_true", help="for software Vulkan devices; asks llama-fit-params"
     )
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--logs", type=Path, help="keep the engine's logs in this folder")

@@ -17,7 +17,8 @@ from mtptune.sweep.measure.session import Limits, Session
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import CONTROL
 from mtptune.sweep.steps.space import Space
-from mtptune.sweep.workloads.prompt_sets import Own, Prompt, asking
+from mtptune.sweep.workloads.prompt import Prompt, asking
+from mtptune.sweep.workloads.prompt_sets import Own
 from tests.support.gguf_files import write_model
 
 WORKLOADS = ("edit", "code", "prose", "summary")

@@ -12,8 +12,9 @@ from mtptune.core.errors import InputError
 from mtptune.sweep.measure.session import Limits
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
+from mtptune.sweep.workloads.prompt import Prompt
 from mtptune.sweep.workloads.prompt_file import read_prompts
-from mtptune.sweep.workloads.prompt_sets import REASONING, BuiltIn, Own, Prompt, WithReasoning, Workloads
+from mtptune.sweep.workloads.prompt_sets import REASONING, BuiltIn, Own, WithReasoning, Workloads
 
 LONGEST_CHARS_PER_TOKEN = 8  # twice the usual, so that no prompt that fits is refused
 

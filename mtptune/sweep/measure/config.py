@@ -13,7 +13,7 @@ from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.model.chat_template import takes_tools
 from mtptune.sweep.samples.sample import Sample
-from mtptune.sweep.workloads.prompt_sets import Prompt
+from mtptune.sweep.workloads.prompt import Prompt
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from mtptune.sweep.measure.identities import Identities
 from mtptune.sweep.runs.folder import log_name
 from mtptune.sweep.samples.sample import CONTROL, SLEPT, Sample
 from mtptune.sweep.samples.validity import FEWEST_TOKENS, TEXT_KEPT_CHARS, Flaw, flaw
-from mtptune.sweep.workloads.prompt_sets import Prompt, asking
+from mtptune.sweep.workloads.prompt import Prompt, asking
 from mtptune.sweep.workloads.sampling import GREEDY
 
 SEED = 1  # any fixed one will do

@@ -34,7 +34,8 @@ from mtptune.sweep.samples.sample import (
     known,
 )
 from mtptune.sweep.samples.validity import diverges_early
-from mtptune.sweep.workloads.prompt_sets import Prompt, Workloads
+from mtptune.sweep.workloads.prompt import Prompt
+from mtptune.sweep.workloads.prompt_sets import Workloads
 
 FIRST_WAIT_S = 600.0  # before anything is known about this model's pace; a guess
 SHORTEST_FLOOR_S, LONGEST_FLOOR_S = 20, 60  # of a wait, otherwise a tenth of the budget; guesses

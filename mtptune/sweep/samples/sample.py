@@ -109,3 +109,12 @@ def acceptance(samples: list[Sample]) -> float | None:
 
 def chat_refusals(samples: Iterable[Sample]) -> dict[str, str]:
     return {name: cause for sample in samples for name, cause in (sample.refused_chats or {}).items()}
+
+
+def slices(workload: str | None, depth: int | None) -> tuple[str, ...]:
+    """The parts of a run that can each have a winner, and that a request belongs to."""
+    return (workload or "", *([] if depth is None else [depth_slice(depth)]))
+
+
+def depth_slice(depth: int) -> str:
+    return f"depth\n{depth}"  # no workload's name holds a line break

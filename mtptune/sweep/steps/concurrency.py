@@ -10,7 +10,7 @@ from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.result import Crowd, gain_fields
 from mtptune.sweep.samples.stats import level, ratio
 from mtptune.sweep.steps.space import Space, engine_of
-from mtptune.sweep.workloads.prompt_sets import Prompt
+from mtptune.sweep.workloads.prompt import Prompt
 
 ROUNDS = 3  # a guess
 BUDGET_SHARE = 0.3  # the most that is held back for this; a guess

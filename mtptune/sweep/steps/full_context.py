@@ -7,7 +7,7 @@ from mtptune.sweep.measure.config import Ask, Config, Trial
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.samples.sample import CONTEXT, Sample, known
 from mtptune.sweep.workloads.builtin.prompts import filler_text
-from mtptune.sweep.workloads.prompt_sets import Prompt, asking
+from mtptune.sweep.workloads.prompt import Prompt, asking
 
 # Attention grows with the prompt: about here it has doubled the cost of a token; a guess.
 DOUBLING_TOKENS = 6000

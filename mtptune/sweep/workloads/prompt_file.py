@@ -9,7 +9,7 @@ from typing import Any
 
 from mtptune.core.errors import InputError
 from mtptune.core.text import read_text
-from mtptune.sweep.workloads.prompt_sets import Prompt, asking
+from mtptune.sweep.workloads.prompt import Prompt, asking
 from mtptune.sweep.workloads.sampling import KEYS, sampling_value
 
 DEFAULT_WORKLOAD = "prompts"

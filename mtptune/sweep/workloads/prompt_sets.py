@@ -3,31 +3,16 @@
 import json
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS, builtin_prompt
+from mtptune.sweep.workloads.prompt import Prompt, asking
 
 PROMPTS_PER_LAUNCH = 3  # at least, so that one void answer does not waste a launch
 REASONING = "reasoning"
 _GOLDEN = (5**0.5 - 1) / 2
-
-
-@dataclass(frozen=True)
-class Prompt:
-    id: str
-    workload: str
-    messages: tuple[dict[str, Any], ...] = field(compare=False)
-    sampling: dict[str, Any] = field(default_factory=dict, compare=False)
-    fill_tokens: int | None = None  # cut the prompt to this length, or to what the context holds
-    thinking: bool | None = None  # time the reasoning, or the answer; None leaves it to the server
-    line: int | None = field(default=None, compare=False)  # in the user's file
-
-
-def asking(text: str) -> tuple[dict[str, Any], ...]:
-    return ({"role": "user", "content": text},)
 
 
 @dataclass(frozen=True)

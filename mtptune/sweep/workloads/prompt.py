@@ -1,0 +1,38 @@
+"""One request that a launch is sent."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mtptune.sweep.samples.sample import slices
+
+Message = dict[str, Any]  # as in OpenAI's chat requests
+Messages = tuple[Message, ...]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str
+    workload: str
+    messages: Messages = field(compare=False)
+    sampling: dict[str, Any] = field(default_factory=dict, compare=False)
+    fill_tokens: int | None = None  # cut the prompt to this length, or to what the context holds
+    thinking: bool | None = None  # time the reasoning, or the answer; None leaves it to the server
+    line: int | None = field(default=None, compare=False)  # in the user's file
+    source: str | None = field(default=None, compare=False)  # the file's name, where there are several
+    # The rest of a chat request, such as tools, tool_choice, response_format and chat_template_kwargs.
+    options: dict[str, Any] = field(default_factory=dict, compare=False)
+    session: str | None = None
+    turn: int | None = None  # in its session, from 1
+    before: Messages = field(default=(), compare=False)  # the session's request before this one
+    depth: int | None = None  # tokens to have in the cache; made-up history goes after the system prompt
+    history: str = "chat"  # the kind of that history
+    is_interrupted: bool = False  # another client's request comes just before it
+    stage: str = ""  # that its sample counts in, if not its trial's
+
+    @property
+    def slices(self) -> tuple[str, ...]:
+        return slices(self.workload, self.depth)
+
+
+def asking(text: str) -> Messages:
+    return ({"role": "user", "content": text},)
