@@ -13,7 +13,7 @@ from typer.main import get_command
 from docs import make_reference
 from mtptune.cli import app
 from mtptune.sweep.jobs.grid_file import read_grid
-from mtptune.sweep.workloads.prompt_file import read_prompts
+from mtptune.sweep.workloads.prompt_files.reading import read_prompts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,7 +47,10 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_example_files_can_be_read(tmp_path):
-    for language, reader, count in (("yaml", read_grid, 4), ("json", read_prompts, 2)):
+    for language, reader, count in (
+        ("yaml", read_grid, 4),
+        ("json", lambda path: read_prompts(path).prompts, 2),
+    ):
         (tmp_path / "example").write_text(blocks(ROOT / "docs" / "tuning.md", language)[0])
         assert len(reader(tmp_path / "example")) == count
 

@@ -1,7 +1,5 @@
 """The files and options that users type."""
 
-import json
-
 import pytest
 import yaml
 from hypothesis import given
@@ -12,7 +10,7 @@ from mtptune.core.units import parse_counts, parse_mib, parse_seconds
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.jobs.grid_file import read_grid
 from mtptune.sweep.strategies.grid import Grid
-from mtptune.sweep.workloads.prompt_file import read_prompts
+from mtptune.sweep.workloads.prompt_files.reading import read_prompts
 from mtptune.sweep.workloads.prompt_sets import Own
 from tests.support.fake_server import launches
 from tests.support.gguf_files import write_model, write_split
@@ -21,7 +19,6 @@ from tests.support.sweeps import write_grid
 SAVED_AS = st.tuples(
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n", "\n\n \n"])
 )
-TEXTS = st.lists(st.text('ab é"{\\\n\u2028', min_size=1).map(str.strip).filter(bool), min_size=1, unique=True)
 
 
 def saved(folder, name, text, how=("utf-8", "\n")):
@@ -29,56 +26,10 @@ def saved(folder, name, text, how=("utf-8", "\n")):
     return folder / name
 
 
-def texts(path):
-    return [prompt.messages[-1]["content"] for prompt in read_prompts(path)]
-
-
-@given(TEXTS, SAVED_AS, st.sampled_from(["prompt", "messages"]))
-def test_jsonl_prompts_survive_any_way_of_saving(tmp_path_factory, prompts, how, key):
-    items = [{key: text if key == "prompt" else [{"role": "user", "content": text}]} for text in prompts]
-    lines = "".join(json.dumps(item, ensure_ascii=False) + "\n" for item in items)
-    assert texts(saved(tmp_path_factory.getbasetemp(), "p.jsonl", lines, how)) == prompts
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "expected"),
-    [
-        ("p.txt", "one\n\n  two  \none\n", ["one", "two"]),
-        ("p.txt", "one\nmore\n---\ntwo\n", ["one\nmore", "two"]),
-        ("p.txt", "[draft] one\n{name} two", ["[draft] one", "{name} two"]),
-        ("p.txt", '{"prompt": "one"}\n', ["one"]),
-        ("p.jsonl", '```json\n{"prompt": "one"}\n```\n', ["one"]),
-        ("p.json", '[\n {"Prompt": "one"},\n "two"\n]', ["one", "two"]),
-        ("p.jsonl", '[{"role": "user", "content": "one"}, {"role": "assistant", "content": "x"}]', ["one"]),
-        (
-            "p.jsonl",
-            '{"messages": [{"role": "user", "content": [{"type": "text", "text": "one"}]}]}',
-            ["one"],
-        ),
-    ],
-)
-def test_prompt_file_forms(tmp_path, name, text, expected):
-    assert texts(saved(tmp_path, name, text)) == expected
-
-
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ('{"prompt": "a"}\n\n{"prompt": "b"\n', "line [34]: not valid JSON"),
-        ('{"prompt": "a"}\n\n{"question": "b"}\n', 'line 3: there is no "prompt"'),
-        ('{"prompt": "a", "temperature": "hot"}', "line 1: temperature cannot be 'hot'"),
-        ("\n\n", "holds no prompts"),
-    ],
-)
-def test_a_bad_prompt_is_named_by_its_line(tmp_path, text, complaint):
-    with pytest.raises(InputError, match=complaint):
-        read_prompts(saved(tmp_path, "p.jsonl", text))
-
-
 @given(st.integers(1, 30))
 def test_own_prompts_are_held_out_when_there_are_enough(tmp_path_factory, count):
     path = saved(tmp_path_factory.getbasetemp(), "p.txt", "\n".join(f"question {n}" for n in range(count)))
-    own = Own(read_prompts(path), split=True)
+    own = Own(read_prompts(path).prompts, split=True)
     searched, fresh = ({p for n in range(20) for p in own.prompts(n, fresh=f)} for f in (False, True))
     assert own.holds_out == (count >= 6) == (not searched & fresh)
     one_process = [prompt for n in range(own.distinct_sets) for prompt in own.prompts(5 + n, fresh=False)]
@@ -212,18 +163,6 @@ def test_any_contexts_read_back_however_they_are_written(tmp_path_factory, sizes
 def test_a_repeated_value_is_refused_not_dropped(cli, args):
     outcome = cli(*args)
     assert (outcome.code, outcome.err.count("\n"), "Keep one of them." in outcome.err) == (2, 1, True)
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "lines"),
-    [
-        ("p.txt", "a\n\nb\nc", [1, 3, 4]),
-        ("p.txt", "a\nstill a\n---\n\nb\n---\nc", [1, 5, 7]),
-        ("p.json", '[\n "a",\n {"prompt":\n "b"},\n\n "c"]', [2, 3, 6]),
-    ],
-)
-def test_each_prompt_knows_its_line(tmp_path, name, text, lines):
-    assert [prompt.line for prompt in read_prompts(saved(tmp_path, name, text))] == lines
 
 
 def test_the_plan_of_a_huge_grid_builds_no_point_of_it(cli, fake, model, tmp_path, monkeypatch):

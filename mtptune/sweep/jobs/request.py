@@ -13,7 +13,7 @@ from mtptune.sweep.measure.session import Limits
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
 from mtptune.sweep.workloads.prompt import Prompt
-from mtptune.sweep.workloads.prompt_file import read_prompts
+from mtptune.sweep.workloads.prompt_files.reading import read_prompts
 from mtptune.sweep.workloads.prompt_sets import REASONING, BuiltIn, Own, WithReasoning, Workloads
 
 LONGEST_CHARS_PER_TOKEN = 8  # twice the usual, so that no prompt that fits is refused
@@ -30,7 +30,7 @@ class Request:
 
     @cached_property
     def own_prompts(self) -> list[Prompt]:
-        prompts = read_prompts(self.prompt_file) if self.prompt_file else []
+        prompts = read_prompts(self.prompt_file).prompts if self.prompt_file else []
         names = dict.fromkeys(prompt.workload for prompt in prompts)
         if prompts and (absent := [name for name in self.workload_names if name not in names]):
             raise InputError(

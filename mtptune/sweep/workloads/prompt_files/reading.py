@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
 from mtptune.core.text import read_text
 from mtptune.sweep.workloads.prompt import Prompt, asking
 from mtptune.sweep.workloads.sampling import KEYS, sampling_value
@@ -22,7 +23,18 @@ _DECODER = json.JSONDecoder(strict=False)
 _SHAPE = 'Write each line as {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+@dataclass(frozen=True)
+class PromptFile:
+    prompts: list[Prompt]
+    findings: list[Finding]
+    format: str
+    count: int
+    with_tools: int
+    with_system: int
+    sessions: int
+
+
+def read_prompts(path: Path) -> PromptFile:
     """The distinct prompts of a file, in its order."""
     text = read_text(path, "prompt file")
     if "\0" in text:
@@ -42,7 +54,10 @@ def read_prompts(path: Path) -> list[Prompt]:
             f"{path} names more than {MOST_WORKLOADS} workloads.",
             "Give prompts of one kind the same workload.",
         )
-    return list(prompts.values())
+    with_system = sum(prompt.messages[0]["role"] == "system" for prompt in prompts.values())
+    return PromptFile(
+        list(prompts.values()), [], "JSON" if is_json else "text", len(prompts), 0, with_system, 0
+    )
 
 
 def _text_items(text: str) -> Iterator[tuple[int, Any]]:

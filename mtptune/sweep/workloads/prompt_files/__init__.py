@@ -1,0 +1,1 @@
+"""The user's own prompts, from the files that people have."""
