@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
-_SLOT = re.compile(r"<([^<>]+)>")
+_SLOT = re.compile(r"<([^<>\s=][^<>\n]*)>")  # so `a < b` and `a <= b` in code are not slots
 _SENTENCE_START = re.compile(r"(?:^|(?<=\. ))[a-z]")
 _COMMON = {
     "day": "Monday Tuesday Wednesday Thursday Friday Saturday",
@@ -29,7 +29,7 @@ def records(filename: str, separator: str = "\n===\n") -> tuple[str, ...]:
 def document(index: int) -> str:
     subjects = records("subjects.txt")
     title, opening, *lists = subjects[index % len(subjects)].splitlines()
-    writer = _Writer(index, lists)
+    writer = Writer(index, lists)
     parts = [f"{title}\nWritten by {writer.fill('<name>, <date>')}", opening]
     for section in records("sections.txt"):
         heading, *templates = section.splitlines()
@@ -38,14 +38,14 @@ def document(index: int) -> str:
     return "\n\n".join(parts)
 
 
-class _Writer:
+class Writer:
     """Fills `<a|b>` with one of its choices and `<kind>` with a phrase of that kind.
 
     Every template has a slot each few words, so that two reports share no run long enough for an n-gram
     drafter to follow. Only `random()` is used, as its sequence alone is the same in every Python version.
     """
 
-    def __init__(self, seed: int, lists: Sequence[str]) -> None:
+    def __init__(self, seed: int | str, lists: Sequence[str]) -> None:
         self._random = random.Random(seed).random
         self._phrases = {kind: words.split() for kind, words in _COMMON.items()}
         for line in lists:
@@ -59,9 +59,11 @@ class _Writer:
     def shuffled(self, items: Sequence[str]) -> list[str]:
         return sorted(items, key=lambda _: self._random())
 
+    def expand(self, template: str) -> str:
+        return _SLOT.sub(lambda slot: self._value(slot[1]), template)
+
     def fill(self, template: str) -> str:
-        text = _SLOT.sub(lambda slot: self._value(slot[1]), template)
-        return _SENTENCE_START.sub(lambda letter: letter[0].upper(), text)
+        return _SENTENCE_START.sub(lambda letter: letter[0].upper(), self.expand(template))
 
     def _number(self, low: int, high: int) -> int:
         return low + int(self._random() * (high - low + 1))
