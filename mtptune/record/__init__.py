@@ -1,0 +1,1 @@
+"""A proxy between a client and its server, which saves the requests for a sweep."""

@@ -1,0 +1,96 @@
+"""The file that requests are saved to."""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from io import FileIO
+from pathlib import Path
+from typing import Literal
+
+from mtptune.core.errors import InputError
+from mtptune.record.lines import line_for, starts_a_recording
+
+OWNER_ONLY = 0o600
+HEAD_BYTES = 4096  # many times what a line holds before its body
+# Encoding a body holds the interpreter's lock, so it waits up to this long for the answer to start; guess.
+HOLD_S = 0.25
+
+Outcome = Literal["saved", "not_json", "not_written"]
+
+
+class Recording:
+    """Appends on a thread of its own, in the order of arrival, so that no answer waits for the disk."""
+
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self.counts: Counter[Outcome] = Counter()
+        self._path = path
+        self._warn = warn
+        self._file = _open(path)
+        self._writer = ThreadPoolExecutor(max_workers=1)
+
+    def add(self, endpoint: str, body: bytes, answered: threading.Event) -> None:
+        self._writer.submit(
+            self._save, endpoint, datetime.now(UTC), body, answered, time.monotonic() + HOLD_S
+        )
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._file.close()
+
+    def _save(self, endpoint: str, at: datetime, body: bytes, answered: threading.Event, due: float) -> None:
+        answered.wait(max(0.0, due - time.monotonic()))
+        line = line_for(endpoint, at, body)
+        if line is None:
+            self._miss("not_json", f"A request to {endpoint} was not saved: its body is not plain JSON.")
+            return
+        try:
+            self._append(line)
+        except OSError as error:
+            self._miss(
+                "not_written",
+                f"Cannot write {self._path}: {error.strerror}. Requests still reach the server, "
+                "and are saved again once there is room.",
+            )
+        else:
+            self.counts["saved"] += 1
+
+    def _append(self, line: bytes) -> None:
+        if self._file.seek(0, os.SEEK_END):
+            self._file.seek(-1, os.SEEK_END)
+            if self._file.read(1) != b"\n":  # torn by a crash or a full disk
+                line = b"\n" + line
+        while line:
+            line = line[self._file.write(line) :]
+
+    def _miss(self, outcome: Outcome, message: str) -> None:
+        self.counts[outcome] += 1
+        if self.counts[outcome] == 1:
+            self._warn(message)
+
+
+def _open(path: Path) -> FileIO:
+    try:
+        if path.exists():
+            if not _is_recording(path):
+                raise InputError(
+                    f"{path} exists and is not a recording, so it was left alone.",
+                    "Give -o a new file's name.",
+                )
+            path.chmod(OWNER_ONLY)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return FileIO(path, "a+", opener=lambda name, flags: os.open(name, flags, OWNER_ONLY))
+    except OSError as error:
+        raise InputError(
+            f"Cannot record to {path}: {error.strerror}.", "Give -o a file in a folder of your own."
+        ) from error
+
+
+def _is_recording(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return starts_a_recording(file.read(HEAD_BYTES))

@@ -1,0 +1,179 @@
+import http.client
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import psutil
+import pytest
+
+from mtptune.flags.commands.command import Command
+from mtptune.launch.builds.engine import inspect_engine
+from mtptune.launch.server.address import free_port
+from mtptune.launch.server.server import Server
+from mtptune.record.recording import Recording
+
+PATIENCE_S = 60  # only ends a test that would hang
+OLD = '{"method":"POST","url":"/completion","time":"2026-01-02T12:00:00.000+00:00","body":{"prompt":"a"}}'
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "my work.jsonl"
+
+
+@pytest.fixture
+def silent():
+    """A server that lets requests in and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(PATIENCE_S)
+        yield server
+
+
+def address_of(server):
+    return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+@contextmanager
+def running(to, path, *args):
+    argv = [sys.executable, "-m", "mtptune", "record", "--to", to, "--port", "0", "-o", path, *args]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, umask=0) as proxy:
+        try:
+            lines = proxy.stderr if "--json" in args else proxy.stdout
+            port = next(found[1] for line in lines if (found := re.search(r"client at \S+:(\d+)", line)))
+            yield proxy, int(port)
+        finally:
+            proxy.kill()
+
+
+def stop(proxy, number=signal.SIGTERM):
+    proxy.send_signal(number)
+    return proxy.communicate(timeout=PATIENCE_S)
+
+
+def post(port, prompt):
+    client = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)
+    client.request("POST", "/completion", json.dumps({"prompt": prompt}))
+    return closing(client)
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + PATIENCE_S
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_a_request_ends_it_with_a_count_and_the_next_command(silent, path, number):
+    with running(address_of(silent), path) as (proxy, port), post(port, "a"), silent.accept()[0]:
+        listening = [c.laddr for c in psutil.Process(proxy.pid).net_connections() if c.status == "LISTEN"]
+        wait_until(lambda: path.read_text().endswith("\n"))  # saved while the server is still silent
+        out, err = stop(proxy, number)
+    assert listening == [("127.0.0.1", port)]
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert proxy.returncode == 0
+    assert "Saved 1 request " in out
+    assert f"mtptune sweep MODEL -o DIR --prompts '{path}'" in out
+    assert len(err.splitlines()) == 1, err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process's file size")
+def test_a_full_disk_is_said_once_and_saving_resumes(silent, path):
+    def exchange(prompt):
+        with post(port, prompt) as client, silent.accept()[0] as end:
+            end.recv(1 << 16)
+            end.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+            assert client.getresponse().read() == b"ok"
+
+    with running(address_of(silent), path, "--json") as (proxy, port):
+        process, no_limit = psutil.Process(proxy.pid), psutil.RLIM_INFINITY
+        process.rlimit(psutil.RLIMIT_FSIZE, (40, no_limit))
+        exchange("lost")
+        exchange("lost too")
+        exchange(float("nan"))  # its warning shows that the two before it have been tried
+        warnings = [proxy.stderr.readline(), proxy.stderr.readline()]
+        process.rlimit(psutil.RLIMIT_FSIZE, (no_limit, no_limit))
+        exchange("kept")
+        out, err = stop(proxy)
+    assert ["Cannot write" in text for text in (*warnings, err)] == [True, False, False]
+    assert proxy.returncode == 1
+    assert [json.loads(out)[key] for key in ("saved", "not_written", "not_json")] == [1, 2, 1]
+    assert json.loads(path.read_text().splitlines()[-1])["body"] == {"prompt": "kept"}
+
+
+@pytest.mark.parametrize("old", [f"{OLD}\n", OLD, f"{OLD}\n{OLD[:70]}"], ids=["whole", "unended", "torn"])
+def test_an_earlier_recording_is_kept_and_made_private(path, old):
+    path.write_text(old)
+    path.chmod(0o664)
+    with closing(Recording(path, pytest.fail)) as recording:
+        assert path.stat().st_mode & 0o777 == 0o600
+        recording.add("/completion", b'{"prompt":"b"}', threading.Event())
+    *before, last = path.read_text().splitlines()
+    assert (before, json.loads(last)["body"]) == (old.splitlines(), {"prompt": "b"})
+
+
+def test_a_file_that_is_not_a_recording_is_left_alone(cli, silent, path):
+    path.write_text("my notes")
+    path.chmod(0o644)
+    for target, words in (
+        (path, "not a recording"),
+        (path.parent, "not a recording"),
+        (path / "a", "Cannot"),
+    ):
+        outcome = cli("record", "--to", address_of(silent), "--port", 0, "-o", target)
+        assert (outcome.code, words in outcome.err) == (2, True), outcome.err
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("my notes", 0o644)
+
+
+@pytest.mark.parametrize("to", ["127.0.0.1:{}", "http://localhost:{}/v1", "0.0.0.0:{}"])
+def test_the_proxys_own_address_is_refused(cli, path, to):
+    port = free_port()
+    outcome = cli("record", "--to", to.format(port), "--port", port, "-o", path)
+    assert (outcome.code, path.exists()) == (2, False)
+    assert "the proxy itself" in outcome.err
+
+
+def test_a_taken_port_is_refused(cli, silent, path):
+    outcome = cli("record", "--to", f"127.0.0.1:{free_port()}", "--port", silent.getsockname()[1], "-o", path)
+    assert (outcome.code, path.exists()) == (2, False)
+    assert "in use" in outcome.err
+
+
+def test_the_openai_client_gets_the_same_from_a_real_engine(server_path, mtp_model, path, tmp_path):
+    import openai
+
+    def client(url, key="hunter2"):
+        http = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=http
+        ).chat.completions
+
+    def streamed(chat):
+        events = chat.create(**ask, stream=True)
+        return [event.choices[0].delta.content or "" for event in events if event.choices]
+
+    ask = {"model": "m", "messages": [{"role": "user", "content": "Hé"}], "max_tokens": 8, "temperature": 0}
+    command = Command(str(server_path), ("-m", str(mtp_model), "-t", "1", "--api-key", "hunter2"))
+    with (
+        Server(command, inspect_engine(server_path).caps, tmp_path / "log", host="127.0.0.1") as server,
+        running(f"{server.url}/v1", path, "--json") as (proxy, port),
+    ):
+        url = f"http://127.0.0.1:{port}"
+        direct = streamed(client(server.url))
+        assert streamed(client(url)) == direct
+        assert client(url).create(**ask).choices[0].message.content == "".join(direct) != ""
+        with pytest.raises(openai.AuthenticationError):
+            client(url, "wrong").create(**ask)
+        out, _ = stop(proxy)
+    assert json.loads(out)["saved"] == 3
+    bodies = [json.loads(line)["body"] for line in path.read_text().splitlines()]
+    assert bodies == [{**ask, "stream": True}, ask, ask]
+    assert "hunter2" not in path.read_text()
