@@ -14,6 +14,7 @@ def command(
     budget: run.Budget = run.BUDGET,
     prompts: run.Prompts = None,
     workload: run.Workload = None,
+    depth: run.Depth = None,
     tokens: run.Tokens = run.TOKENS,
     sampling: run.Sampling = None,
     objective: run.Goal = Objective.DECODE,
@@ -28,6 +29,8 @@ def command(
     from mtptune.cli.running import carry_out, request_from
     from mtptune.sweep.jobs.prepare import prepare_ablation
 
-    request = request_from(budget, objective, tokens, prompts, workload, sampling, timeout, pause)
+    request = request_from(
+        budget, objective, tokens, prompts, workload, sampling, timeout, pause, depths=depth
+    )
     job = prepare_ablation(read_typed(text, shell, engine=engine), request)
     carry_out(job, out, dry_run=dry_run, as_json=as_json)

@@ -31,6 +31,7 @@ def command(
     budget: run.Budget = run.BUDGET,
     prompts: run.Prompts = None,
     workload: run.Workload = None,
+    depth: run.Depth = None,
     tokens: run.Tokens = run.TOKENS,
     sampling: run.Sampling = None,
     objective: run.Goal = Objective.DECODE,
@@ -46,7 +47,9 @@ def command(
     from mtptune.core.errors import InputError
     from mtptune.sweep.jobs.prepare import prepare_bench, prepare_url_bench
 
-    request = request_from(budget, objective, tokens, prompts, workload, sampling, timeout, pause)
+    request = request_from(
+        budget, objective, tokens, prompts, workload, sampling, timeout, pause, depths=depth
+    )
     if url and not commands:
         job = prepare_url_bench(url, api_key, request, rounds)
     elif commands and not url:

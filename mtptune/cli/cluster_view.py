@@ -36,7 +36,7 @@ def sweep_on_cluster(
 
     top = folder or Path() if dry_run else running.require_folder(folder)
     model, drafts = options.model and options.model.absolute(), [path.absolute() for path in options.drafts]
-    request.workloads(split=True)  # a bad prompt file is refused before any worker is asked
+    request.check_prompts()
     with connect(address) as client:
         print_line("Asking each worker about its machine, builds and models", console=err)
         sweeps = prepare_sweeps(client, replace(options, model=model, drafts=drafts), request, top)

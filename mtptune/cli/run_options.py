@@ -25,7 +25,9 @@ Budget = Annotated[
 Prompts = Annotated[
     Path | None,
     typer.Option(
-        "--prompts", metavar="FILE", help="Your own prompts: one a line, or JSONL with prompt or messages."
+        "--prompts",
+        metavar="FILE",
+        help="Your own prompts: a recording, a chat export, JSONL, CSV, text or a folder.",
     ),
 ]
 Workload = Annotated[
@@ -33,8 +35,12 @@ Workload = Annotated[
     typer.Option(
         "--workload",
         metavar="NAME",
-        help="Only this workload: edit, code, prose or summary. May be repeated.",
+        help="Only this workload: edit, code, prose, summary, agent or chat. May be repeated.",
     ),
+]
+Depth = Annotated[
+    list[str] | None,
+    typer.Option("--depth", metavar="8k,32k", help="Measure with this many tokens already in the cache."),
 ]
 Tokens = Annotated[
     int, typer.Option("--tokens", min=FEWEST_TOKENS, metavar="N", help="The length of each answer.")
@@ -44,7 +50,7 @@ Goal = Annotated[
     typer.Option(
         "--objective",
         metavar="|".join(Objective),
-        help="Decode speed, prefill speed, whole-request latency or tokens per joule.",
+        help="Decode or prefill speed, request latency, tokens per joule, or a session's turn time.",
     ),
 ]
 Sampling = Annotated[

@@ -15,8 +15,9 @@ from mtptune.cli.output import err, out, print_findings, print_json, print_line,
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import home
 from mtptune.core.progress import Progress
-from mtptune.core.units import clock, parse_mib, parse_seconds
+from mtptune.core.units import clock, parse_depths, parse_mib, parse_seconds
 from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.quoting import for_this_shell
 from mtptune.flags.output_changes import output_changes
 from mtptune.launch.server.serve import handling_signals
 from mtptune.report.widgets import table
@@ -43,6 +44,8 @@ def request_from(
     pause: str | None,
     max_vram: str | None = None,
     max_ram: str | None = None,
+    *,
+    depths: list[str] | None = None,
 ) -> Request:
     limits = Limits(
         budget_s=parse_seconds(budget),
@@ -52,7 +55,15 @@ def request_from(
         ram_mib=parse_mib(max_ram) if max_ram else None,
     )
     names = tuple(name.strip() for given in workloads or () for name in given.split(","))
-    return Request(limits, objective, tokens, prompts, names, parse_sampling(sampling or ()))
+    return Request(
+        limits,
+        objective,
+        tokens,
+        prompts,
+        names,
+        parse_sampling(sampling or ()),
+        parse_depths(" ".join(depths)) if depths else (),
+    )
 
 
 def carry_out(job: Job, folder: Path | None, *, dry_run: bool = False, as_json: bool = False) -> None:
@@ -124,7 +135,7 @@ def _repeat_answer(best: Entry) -> None:
         print_line(
             f"The command to run{changes and f', whose output is changed by {changes}'}:", style="bold"
         )
-        print_line(str(Command(best.argv[0], tuple(best.argv[1:]), env=best.env)), style="cyan")
+        print_line(for_this_shell(Command(best.argv[0], tuple(best.argv[1:]), env=best.env)), style="cyan")
 
 
 def signals_interrupt() -> AbstractContextManager[None]:
@@ -136,7 +147,7 @@ def signals_interrupt() -> AbstractContextManager[None]:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         raise KeyboardInterrupt
 
-    return handling_signals(("SIGTERM", "SIGHUP"), interrupt)
+    return handling_signals(("SIGTERM", "SIGHUP", "SIGBREAK"), interrupt)
 
 
 def show_plan(job: Job) -> None:
@@ -153,7 +164,15 @@ def show_plan(job: Job) -> None:
     else:
         length = f"By the estimate that is more than the budget of {budget}, so the run will try less."
     out.print()
-    print_line(f"About {plan['launches']} launches, each on: {', '.join(plan['workloads'])}.")
+    if read := plan["prompts"]:
+        kinds = {"with tools": read["with_tools"], "with a system prompt": read["with_system"]}
+        details = "".join(f", {count} {kind}" for kind, count in kinds.items() if count)
+        sessions = f" Sessions: {read['sessions']}." * bool(read["sessions"])
+        print_line(f"Read as {read['format']}: {read['count']:,} distinct requests{details}.{sessions}")
+    depths = f", at a depth of {' and '.join(f'{depth:,}' for depth in plan['depths'])}" * bool(
+        plan["depths"]
+    )
+    print_line(f"About {plan['launches']} launches, each on: {', '.join(plan['workloads'])}{depths}.")
     print_line(length)
     print_findings(job.findings)
 

@@ -26,6 +26,7 @@ def command(
     budget: run.Budget = run.BUDGET,
     prompts: run.Prompts = None,
     workload: run.Workload = None,
+    depth: run.Depth = None,
     tokens: run.Tokens = run.TOKENS,
     sampling: run.Sampling = None,
     objective: run.Goal = Objective.DECODE,
@@ -94,7 +95,17 @@ def command(
     from mtptune.sweep.jobs.sweep_options import SweepOptions
 
     request = request_from(
-        budget, objective, tokens, prompts, workload, sampling, timeout, pause, max_vram, max_ram
+        budget,
+        objective,
+        tokens,
+        prompts,
+        workload,
+        sampling,
+        timeout,
+        pause,
+        max_vram,
+        max_ram,
+        depths=depth,
     )
     asked = SweepOptions(
         model=model,

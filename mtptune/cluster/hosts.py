@@ -21,9 +21,10 @@ from mtptune.core.findings import Finding
 from mtptune.launch.server.numa_eviction import Evictor
 from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.measure.config import Trial
+from mtptune.sweep.measure.conversation import Texts
 from mtptune.sweep.measure.dispatcher import HostLostError
 from mtptune.sweep.measure.identities import Identities, ReplacedError
-from mtptune.sweep.measure.runner import Record, Runner, Tokenized, Waits
+from mtptune.sweep.measure.runner import Record, Runner, Waits
 from mtptune.sweep.runs.folder import log_name
 from mtptune.sweep.samples.sample import Sample
 
@@ -45,7 +46,7 @@ class ClusterHosts:
     logs: Path
     findings: list[Finding] = field(default_factory=list)
     stopping: threading.Event = field(default_factory=threading.Event)
-    tokenized: dict[str, Tokenized] = field(default_factory=dict)
+    texts: dict[str, Texts] = field(default_factory=dict)
     evictor: Evictor = field(default_factory=Evictor)
     _lost: dict[str, str] = field(default_factory=dict)  # the host of each lost worker
 
@@ -91,7 +92,7 @@ class _RemoteRunner:
         future = client.submit(worker.run_trial, order, workers=[self.address], pure=False)
         try:
             self._listen(future, reports, replies, record)
-            log, tokenized = outcome(client, future, self.address)
+            log, texts = outcome(client, future, self.address)
         except HostLostError as error:
             hosts.lose(self.host, self.address, error)
             raise
@@ -100,7 +101,8 @@ class _RemoteRunner:
                 replies.put(worker.STOP)
                 reports.close()
                 replies.close()
-        hosts.tokenized[self.host] |= tokenized
+        hosts.texts[self.host].tokenized |= texts.tokenized
+        hosts.texts[self.host].history_chars |= texts.history_chars
         with writing(hosts.logs):
             hosts.logs.mkdir(exist_ok=True)
             (hosts.logs / log_name(launch)).write_bytes(log)
@@ -110,17 +112,15 @@ class _RemoteRunner:
         assert config.command is not None
         own = replace(config, command=config.command.with_words(self.hosts.paths[self.host]))
         prompts = {ask.prompt.id for ask in trial.asks}
-        known = self.hosts.tokenized.setdefault(self.host, {})
-        tokenized = {key: tokens for key, tokens in known.items() if key[1] in prompts}
+        known = self.hosts.texts.setdefault(self.host, job.texts)
+        tokenized = {key: tokens for key, tokens in known.tokenized.items() if key[1] in prompts}
         channel = f"mtptune-{uuid.uuid4().hex}"
         return worker.Order(
             channel,
             replace(trial, config=own),
             launch,
             waits,
-            job.request.tokens,
-            job.sampling,
-            tokenized,
+            replace(known, tokenized=tokenized),
             self.hosts.identities[self.host],
             self.hosts.evictor,
         )

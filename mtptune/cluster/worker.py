@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,8 +19,9 @@ from mtptune.sweep.jobs.host_setup import Site, read_site
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.measure.config import Trial
+from mtptune.sweep.measure.conversation import Texts
 from mtptune.sweep.measure.identities import Identities
-from mtptune.sweep.measure.runner import ServerRunner, Tokenized, Waits
+from mtptune.sweep.measure.runner import ServerRunner, Waits
 from mtptune.sweep.runs.folder import to_json
 from mtptune.sweep.samples.sample import Sample
 
@@ -40,9 +40,7 @@ class Order:
     trial: Trial
     launch: int
     waits: Waits
-    answer_tokens: int
-    sampling: Mapping[str, Any]
-    tokenized: Tokenized
+    texts: Texts
     identities: Identities
     evictor: Evictor
 
@@ -69,15 +67,13 @@ def locate(path: Path) -> Path:
     )
 
 
-def run_trial(order: Order) -> tuple[bytes, Tokenized]:
+def run_trial(order: Order) -> tuple[bytes, Texts]:
     """The server's log, and the prompts as tokens. Samples have gone ahead, each as it finished."""
     _forget_dask_variables()
     runner = ServerRunner(
         home() / "logs" / "cluster",
-        order.answer_tokens,
-        order.sampling,
+        order.texts,
         None,
-        order.tokenized,
         order.identities,
         order.evictor,
     )
@@ -100,7 +96,7 @@ def run_trial(order: Order) -> tuple[bytes, Tokenized]:
         line.done.set()
         beats.join()
         line.say(END)
-    return log, runner.tokenized
+    return log, runner.texts
 
 
 @dataclass

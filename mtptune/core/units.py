@@ -12,6 +12,7 @@ _SECONDS = {
     **dict.fromkeys(("d", "day", "days"), 86400),
 }
 _MIB = {"m": 1, "g": 1024, "t": 1024 * 1024}
+MOST_DEPTHS = 8  # every launch answers prompts at each; a guess
 MOST_AT_ONCE = 32  # guess: more parallel requests than one local server is asked for
 
 
@@ -43,6 +44,14 @@ def token_count(text: str) -> int | None:
         return round(float(short[1]) * (1024 if short[2] == "k" else 1024**2))
     is_grouped = re.fullmatch(r"[0-9]{1,12}|[0-9]{1,3}(?:[,._' \xa0\u202f][0-9]{3}){1,3}", typed)
     return int(re.sub(r"\D", "", typed)) if is_grouped else None
+
+
+def parse_depths(text: str) -> tuple[int, ...]:
+    """8k,32k or 8192,32768; and 8,192 is one depth, since none is as small as 8."""
+    counts = list(map(token_count, re.findall(r"[1-9]\d?(?:,\d{3})+(?![\dkKmM])|\d{3},0\d\d|[^,;\s]+", text)))
+    if not counts or None in counts or len(set(counts)) > MOST_DEPTHS:
+        raise InputError(f"'{text}' is not a list of up to {MOST_DEPTHS} depths.", "Write it as 8k,32k.")
+    return tuple(sorted({count or 0 for count in counts}))
 
 
 def parse_counts(text: str) -> tuple[int, ...]:

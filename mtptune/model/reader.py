@@ -125,7 +125,7 @@ def _later_shards(path: Path, header: Header) -> list[Path]:
             f"{path} is one of {count} parts, and the engines find the others by name.",
             f"Name the parts NAME-00001-of-{count:05d}.gguf and so on.",
         )
-    shards = [path.with_name(f"{named['stem']}-{n:05d}-of-{count:05d}.gguf") for n in range(1, count + 1)]
+    shards = shard_paths(path, count)
     if header.metadata.get("split.no", 0) != 0:
         raise InputError(f"{path} is not the first part of its model.", f"Name {shards[0].name} instead.")
     if missing := [shard for shard in shards[1:] if not shard.exists()]:
@@ -157,3 +157,11 @@ def _check_model(model: ModelInfo) -> None:
             f"The shards of {model.path} hold {len(model.tensors)} tensors, not {expected!r:.40}.",
             "They may come from different uploads. Download them again.",
         )
+
+
+def shard_paths(path: Path, count: int | None = None) -> list[Path]:
+    """Every part of a split model, going by the name of one; otherwise the file itself."""
+    if not (named := _SHARD.fullmatch(path.name)):
+        return [path]
+    count = count or int(named["count"])
+    return [path.with_name(f"{named['stem']}-{n:05d}-of-{count:05d}.gguf") for n in range(1, count + 1)]

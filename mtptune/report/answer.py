@@ -3,6 +3,7 @@
 from mtptune.core.findings import Finding, gravest_first
 from mtptune.flags.output_changes import output_changes
 from mtptune.report import wording as say
+from mtptune.report.depth import deepest, holds_at
 from mtptune.report.document import (
     Block,
     Column,
@@ -19,6 +20,7 @@ from mtptune.report.document import (
 from mtptune.report.view import View, name_of
 from mtptune.sweep.runs.result import Entry, Result
 
+LONG_TOKENS = 1000  # of context; below it a request is hardly a turn of a session
 NOTICEABLE = 0.10  # "no difference" needs a caveat when its interval leaves room for this much; guess
 
 _SHORTENED = {"faster": "is faster", "no_difference": "shows no measurable difference", "slower": "is slower"}
@@ -28,8 +30,12 @@ _KEPT = {"no_difference": "No measurable difference", "slower": "The alternative
 def answer(view: View) -> Section | None:
     result = view.run.result
     blocks = _concluded(view, result) if result else _so_far(view)
+    lead = result and result.rereading
+    blocks = [Paragraph(f"{lead.message} {lead.fix}", "headline"), *blocks] if lead else blocks
     # A warning about the measurement belongs beside the figure that it puts in doubt.
-    urgent = gravest_first(finding for finding in findings(view) if finding.severity != "note")
+    urgent = gravest_first(
+        finding for finding in findings(view) if finding.severity != "note" and finding is not lead
+    )
     return section("", *blocks, Notices(urgent) if urgent else None)
 
 
@@ -56,7 +62,7 @@ def _concluded(view: View, result: Result) -> list[Block | None]:
     if view.winner:
         return _won(view, result)
     if result.kind == "bench" and not result.comparisons:
-        return _timed_alone(result.baseline)
+        return [*_timed_alone(result.baseline, holds_at(result)), deepest(view, result)]
     return _kept(view, result)
 
 
@@ -65,7 +71,8 @@ def _won(view: View, result: Result) -> list[Block | None]:
     role = view.role.capitalize()
     losses = [name for name, own in result.by_workload.items() if own.config == view.baseline]
     return [
-        _shortened(view, result) if result.kind == "ablate" else _gained(view, best, result.cut_short),
+        _shortened(view, result) if result.kind == "ablate" else _gained(view, result),
+        deepest(view, result),
         command("Shortest command", best) if result.kind == "ablate" else _named(role, best),
         Paragraph(f"The baseline is still better for: {say.listed(losses, glue=', ')}.") if losses else None,
         _speeds({role: best, "Baseline": result.baseline}),
@@ -74,10 +81,11 @@ def _won(view: View, result: Result) -> list[Block | None]:
     ]
 
 
-def _gained(view: View, best: Entry, cut_short: str | None) -> Paragraph:
+def _gained(view: View, result: Result) -> Paragraph:
+    best, cut_short = result.best, result.cut_short
     if best.gain is None:
         return Paragraph("This command works, but it could not be compared with the baseline.", "headline")
-    figure = say.gain_phrase(best, f"the baseline's {view.goal}")
+    figure = say.gain_phrase(best, f"the baseline's {view.goal}") + holds_at(result)
     if best.verdict == "faster":
         return Paragraph(f"{cut_short or ''} Confirmed: {figure}.".lstrip(), "success")
     return Paragraph(f"{say.verdict(best.verdict).capitalize()}: {figure}.", "headline")
@@ -112,10 +120,11 @@ def _kept(view: View, result: Result) -> list[Block | None]:
         headline = "No shorter command was shown to be as fast: keep this one."
     else:
         reason = _KEPT.get(closest.verdict if closest else "", "Nothing was confirmed to be better")
-        headline = f"{reason}{' on the whole mix' * bool(specialists)}: keep the baseline."
+        headline = f"{reason}{' on the whole mix' * bool(specialists)}{holds_at(result)}: keep the baseline."
     gaining = f"Other settings do gain on: {say.listed(specialists, glue=', ')}."
     return [
         Paragraph(headline, "headline"),
+        deepest(view, result),
         _named("Baseline", result.baseline),
         _challenger(view, closest) if closest else None,
         Paragraph(gaining) if specialists else None,
@@ -142,9 +151,9 @@ def _noise(tied: Entry, *, loss: bool = False) -> str:
     return f" The timings were too noisy to rule out a {'loss' if loss else 'gain'} of up to {room:.0%}."
 
 
-def _timed_alone(only: Entry) -> list[Block | None]:
+def _timed_alone(only: Entry, depth: str) -> list[Block | None]:
     interval = say.certainty(say.span(only.decode_tps_low, only.decode_tps_high))
-    text = f"Decodes {say.amount(only.decode_tps)} tokens per second ({interval})."
+    text = f"Decodes {say.amount(only.decode_tps)} tokens per second ({interval}){depth}."
     return [
         Paragraph(text if only.decode_tps else "Nothing could be timed.", "headline"),
         command("Command", only),
@@ -191,6 +200,7 @@ def _speeds(by_role: dict[str, Entry]) -> Table | None:
             number("Decode tok/s"): say.amount(one.decode_tps),
             number("Prefill tok/s"): say.amount(one.prefill_tps),
             number("First token ms"): say.whole(one.ttft_ms),
+            number("Turn ms"): say.whole(one.turn_ms if (one.context_tokens or 0) > LONG_TOKENS else None),
             number("Tokens per joule"): say.amount(one.tokens_per_joule),
             number("VRAM MiB"): say.whole(one.vram_mib),
             number("RAM MiB"): say.whole(one.rss_mib),

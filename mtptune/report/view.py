@@ -21,6 +21,7 @@ _UNITS = {
     Objective.DECODE: ("decode tok/s", 1),
     Objective.PREFILL: ("prefill tok/s", 1),
     Objective.LATENCY: ("requests/min", 60),
+    Objective.TURN: ("turns/min", 60),
     Objective.ENERGY: ("tokens/joule", 1),
 }
 

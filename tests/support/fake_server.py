@@ -5,6 +5,7 @@ applies when its `when` words appear consecutively in the arguments; an empty li
 A rule with `launches` applies only to those starts, counted from 1.
 """
 
+import itertools
 import json
 import os
 import random
@@ -74,6 +75,11 @@ def say(text):
         pass  # like the engines, carry on when the log cannot be written
 
 
+def tokenize(text):
+    data = text.encode()
+    return [zlib.crc32(data[i : i + 4]) % 32000 for i in range(0, len(data), 4)]
+
+
 def die(text, number=signal.SIGABRT):
     import resource
 
@@ -98,6 +104,7 @@ class Fake:
         self.slots = int(self.value("-np", "--parallel") or 1)
         self.spec = self.value("--spec-type") or "none"
         self.generated = self.accepted = 0
+        self.held = []
 
     def has(self, words):
         return any(self.args[i : i + len(words)] == list(words) for i in range(len(self.args) + 1))
@@ -185,6 +192,13 @@ class Fake:
         say("model loaded")
         server.serve_forever()
 
+    def template(self, request):
+        turns = "".join(f"<{turn['role']}> {turn['content']}\n" for turn in request["messages"])
+        thinks = request.get("chat_template_kwargs", {}).get(
+            "enable_thinking", not self.has(["--reasoning", "off"])
+        )
+        return f"{turns}<assistant> " + "<think>\n" * (thinks and "thinks" in self.does)
+
     def words(self, prompt, count):
         if "garbage" in self.does:
             return [" the"] * count
@@ -269,8 +283,7 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/v1/chat/completions":
             self.chat(request)
         elif self.path == "/tokenize":
-            text = request["content"].encode()
-            self.reply({"tokens": [zlib.crc32(text[i : i + 4]) % 32000 for i in range(0, len(text), 4)]})
+            self.reply({"tokens": tokenize(request["content"])})
         elif self.path != "/completion":
             self.refuse(404, "File Not Found")
         elif len(request["prompt"]) >= fake.ctx // fake.slots:
@@ -282,13 +295,7 @@ class Handler(BaseHTTPRequestHandler):
         roles = [turn["role"] for turn in request["messages"]]
         if roles[:2] == ["user", "user"]:
             return self.refuse(500, "Conversation roles must alternate user/assistant")
-        turns = "".join(f"<{turn['role']}> {turn['content']}\n" for turn in request["messages"])
-        thinks = request.get("chat_template_kwargs", {}).get(
-            "enable_thinking", not self.fake.has(["--reasoning", "off"])
-        )
-        return self.reply(
-            {"prompt": f"{turns}<assistant> " + "<think>\n" * (thinks and "thinks" in self.fake.does)}
-        )
+        return self.reply({"prompt": self.fake.template(request)})
 
     def chat(self, request):
         fake = self.fake
@@ -296,12 +303,27 @@ class Handler(BaseHTTPRequestHandler):
             self.refuse(500, "tools param requires --jinja flag")
         elif not request.get("stream"):
             self.reply({"choices": [{"message": {"content": "No."}}]})
+        elif "stream_options" in request:
+            self.converse(request)
         elif "refuse_chat_stream" in fake.does:
             self.refuse(500, "Failed to parse input")
         else:
             self.send_response(200)
             self.end_headers()
             self.event({"choices": [{"delta": {"content": "No."}}]})
+
+    def converse(self, request):
+        fake, prompt = self.fake, tokenize(self.fake.template(request))
+        words = fake.words(prompt, request["max_tokens"])
+        cached = len(list(itertools.takewhile(bool, map(int.__eq__, prompt, fake.held))))
+        fake.held, timings = prompt, fake.timings(request | {"prompt": prompt[cached:]}, len(words))
+        self.send_response(200)
+        self.end_headers()
+        for piece, wait_ms in ((words[:1], timings["prompt_ms"]), (words[1:], timings["predicted_ms"])):
+            time.sleep(wait_ms / 1000)
+            self.event({"choices": [{"delta": {"content": "".join(piece)}}]})
+        self.event({"choices": [], "usage": {"prompt_tokens": len(prompt)}, "timings": timings})
+        fake.log_request(timings)
 
     def event(self, body):
         self.wfile.write(f"data: {json.dumps(body)}\n\n".encode())

@@ -43,17 +43,27 @@ HALF = WIDTH // 2
 FAINT = 1e-4
 
 
-def write_mtp_model(path, template=CHAT_TEMPLATE):
+def write_mtp_model(path, template=CHAT_TEMPLATE, *, layers=2, ffn=FFN):
+    """More `layers` and a wider `ffn` write the same words, and make a pass wait on memory as a real one
+    does.
+    """
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "qwen35")
-    _add_shape(writer)
+    _add_shape(writer, layers, ffn)
     n_vocab = _add_vocabulary(writer, rng)
     writer.add_chat_template(template)
-    for name, values in _tensors(rng, n_vocab):
+    for name, values in _tensors(rng, n_vocab, layers):
         # Only the faint matrices can be repacked, so that repacking does not change the first word.
         if ".ffn_" in name:
             kind = gguf.GGMLQuantizationType.Q8_0
-            writer.add_tensor(name, gguf.quants.quantize(values, kind), raw_dtype=kind)
+            data, copies = gguf.quants.quantize(values, kind), ffn // FFN
+            if copies > 1:  # the wider part adds nothing, as its way down is all zeros
+                data = (
+                    np.pad(data, [(0, 0), (0, data.shape[1] * (copies - 1))])
+                    if "down" in name
+                    else np.tile(data, (copies, 1))
+                )
+            writer.add_tensor(name, data, raw_dtype=kind)
         elif name == "token_embd.weight":
             writer.add_tensor(name, values.astype(np.float16))
         else:
@@ -65,15 +75,15 @@ def write_mtp_model(path, template=CHAT_TEMPLATE):
     return Path(path)
 
 
-def _add_shape(writer):
+def _add_shape(writer, layers, ffn):
     writer.add_name("tiny-mtp")
     sizes = {
-        "block_count": 3,
+        "block_count": layers + 1,
         "nextn_predict_layers": 1,
         "full_attention_interval": 2,
         "context_length": CONTEXT_LENGTH,
         "embedding_length": WIDTH,
-        "feed_forward_length": FFN,
+        "feed_forward_length": ffn,
         "attention.head_count": HEADS,
         "attention.head_count_kv": KV_HEADS,
         "attention.key_length": HEAD_DIM,
@@ -114,12 +124,14 @@ def _add_vocabulary(writer, rng):
     return len(tokens)
 
 
-def _tensors(rng, n_vocab):
+def _tensors(rng, n_vocab, layers):
     embedding, output = _word_cycle(rng, n_vocab)
     yield "token_embd.weight", embedding
     yield "output_norm.weight", np.ones(WIDTH)
     yield "output.weight", output
-    blocks = [_recurrent(rng), _attention(rng, 0.003), _attention(rng, FAINT) | _head()]
+    blocks = [_recurrent(rng), _attention(rng, 0.003)]
+    blocks += [_attention(rng, FAINT) if index % 2 else _recurrent(rng) for index in range(2, layers)]
+    blocks.append(_attention(rng, FAINT) | _head())
     for index, block in enumerate(blocks):
         for name, values in (block | _feed_forward(rng)).items():
             yield f"blk.{index}.{name}", values

@@ -15,6 +15,7 @@ from mtptune.launch.server import numa_eviction, numa_placement
 from mtptune.launch.server.client import Client
 from mtptune.sweep.measure import runner
 from mtptune.sweep.measure.config import Ask, Config, Trial
+from mtptune.sweep.measure.conversation import Texts
 from mtptune.sweep.measure.runner import WARM_UP, ServerRunner, Waits
 from mtptune.sweep.steps.noise_warnings import doubts
 from tests.support.fake_server import launches
@@ -38,7 +39,7 @@ def launch(tmp_path, server, model, under_test=()):
         "c", "spread", inspect_engine(server), command, settings, under_test=frozenset(under_test)
     )
     trial, samples = Trial("grid", 0, config, (Ask(config, WARM_UP),)), []
-    ServerRunner(tmp_path, 24, {}).run(trial, 1, Waits(120, 120), samples.append)
+    ServerRunner(tmp_path, Texts(24, {})).run(trial, 1, Waits(120, 120), samples.append)
     (sample,) = samples
     return sample
 

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import accumulate, pairwise, permutations
 from typing import Any
 
@@ -46,7 +46,7 @@ class Offload:
     def __init__(self, c: Candidate, held: Collection[str]) -> None:
         self._c, self._held = c, held
         self._placed: dict[int, Candidate] = {}
-        self._weights = [card.budget_mib() or 0 for card in c.cards]
+        self._weights: Sequence[float] = [card.budget_mib() or 0 for card in c.cards]
         shares = (c.settings.tensor_split or "").split(",")
         self._idle = {card for card, share in enumerate(shares) if share and not float(share)}
         self.levels = self._levels()

@@ -151,6 +151,11 @@ def _choose_attention(plan: Builder) -> None:
         plan.choose("mla", 3, "It caches only the compressed keys, and has the fastest prompt path.")
 
 
+def _leave_reuse(plan: Builder) -> None:
+    for name in (name for name, row in TABLE.items() if row.is_about_reuse):
+        plan.leave(name, "The engine's defaults keep a long session cached. `--objective turn` tunes them.")
+
+
 def _choose_template(plan: Builder) -> None:
     if needs_jinja(plan.candidate):
         plan.choose("jinja", True, "Without it this build refuses tools, and every chat with some models.")
@@ -267,4 +272,5 @@ _STEPS = (
     choose_threads,
     choose_loading,
     _choose_template,
+    _leave_reuse,
 )

@@ -82,7 +82,7 @@ def _numa(c: Candidate) -> Iterator[Ruling]:
             "numa-page-cache",
             "A mapped model's pages stay on the NUMA node that first read them, whatever later runs ask for. "
             "One command can then give very different speeds, and NUMA trials are not independent.",
-            "Before the first launch, and after a change of policy: "
+            "`mtptune sweep` and `launch` evict them. Elsewhere, after a change of policy: "
             "`sync; echo 3 | sudo tee /proc/sys/vm/drop_caches`.",
         )
     elif settings.numa in (None, "off", "distribute") and settings.numa_node is None:

@@ -13,10 +13,10 @@ from mtptune.flags.predict.placement import place
 from mtptune.flags.predict.repack import repacked
 from mtptune.flags.rules.gpu import refits
 from mtptune.flags.rules.ruling import Blame, Ruling, note, rule, warning
+from mtptune.flags.tables.settings import TABLE
 
 _DESKTOP_VRAM_MIB = 2048  # more than a driver and a desktop take; a guess
 _SMALLEST_MODEL_MIB = 64  # a guess
-_USUAL_PROMPT_CACHE_MIB = 8192  # both engines' default
 
 
 @rule
@@ -128,8 +128,8 @@ def _repack_beside_gpu(c: Candidate) -> Iterator[Ruling]:
 
 @rule
 def _prompt_cache(c: Candidate) -> Iterator[Ruling]:
-    cache_mib = c.extra.integer("-cram") or 0
-    if not 0 <= cache_mib <= _USUAL_PROMPT_CACHE_MIB:
+    cache_mib = c.settings.cache_ram_mib or 0
+    if not 0 <= cache_mib <= TABLE["cache_ram_mib"].default:
         size = size_text(cache_mib) if cache_mib > 0 else "any amount"
         message = f"--cache-ram lets saved prompts take {size} of RAM beyond the weights and the KV cache."
         yield note("large-prompt-cache", message)

@@ -51,6 +51,7 @@ class Setting:
     )
     needs: Sequence[Need] = ()
     changes_output: bool = False  # what the model writes or how much it can read, so no search varies it
+    is_about_reuse: bool = False  # it acts only where a prompt continues an earlier one
     is_placement: bool = False  # it is derived from the others, so that the cards are full
     memory: Literal["none", "grows", "other"] = "other"  # what a larger value does to the memory needed
     scales_with: Literal["cores", "vram"] | None = None  # when it is taken from another machine's result

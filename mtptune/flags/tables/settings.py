@@ -217,6 +217,23 @@ class Settings(BaseModel):
     draft_model: Annotated[str | None, Setting(
         "which of a sweep's several --draft files drafts, by its name", needs=["speculation", "drafter"],
     )] = None
+    cache_prompt: Annotated[bool | None, Setting(
+        "reads only what is new in a prompt",
+        ["[server PM none] --cache-prompt; --no-cache-prompt: reads every prompt from its start"],
+        [Way(False, "--no-cache-prompt"), Way(True, "--cache-prompt"), Way(True)],
+        default=True, memory="none", is_about_reuse=True, tries=Tries(0, (True,), prompt_only=True),
+    )] = None
+    cache_ram_mib: Annotated[Annotated[int, Field(ge=-1, le=1 << 30)] | None, Setting(
+        "the most RAM for saved prompts, in MiB", ["[server IJPM int] --cache-ram -cram"],
+        [Way(ANY, "--cache-ram {}")], default=8192, off=0, memory="none", is_about_reuse=True,
+        tries=Tries(1, prompt_only=True),
+    )] = None
+    checkpoints: Annotated[Index | None, Setting(
+        "how many states are kept for a model that cannot rewind its cache",
+        ["[server IJPM int] --ctx-checkpoints -ctx-ckpt/I -ctxcp/PM --swa-checkpoints/PM"],
+        [Way(ANY, "--ctx-checkpoints {}")], default=32, off=0, memory="none", is_about_reuse=True,
+        tries=Tries(1, (32, 8), prompt_only=True),
+    )] = None
     jinja: Annotated[bool | None, Setting(
         "applies the model's own chat template, which tools need",
         ["[template IJPM none] --jinja", "[template PM none] --no-jinja: uses a built-in chat template"],

@@ -14,7 +14,7 @@ import httpx2
 from mtptune.core.errors import InputError
 from mtptune.core.text import MIB
 from mtptune.launch.logs.failure import REFUSED, Failure, ServerError
-from mtptune.launch.server.completion import Completion, completion_from
+from mtptune.launch.server.completion import Completion, chat_text, completion_from
 from mtptune.model.chat_template import open_reasoning
 
 ANSWER_S = 60.0  # for requests that compute nothing; guess
@@ -23,6 +23,7 @@ HEALTH_S = 1.0  # guess
 STALL_S = 120  # of silence during a request, where the caller knows no better; guess
 QUOTED_CHARS = 300  # of a server's own words in an error; guess
 
+_CHAT = "/v1/chat/completions"
 _CONTEXT_FULL = re.compile(r"exceeds? the available context|context[ _](size|length).{0,12}exceeded", re.I)
 _NO_TEMPLATE = re.compile(
     r"no chat template|template.{0,40}(not supported|missing|not found)|not found", re.I
@@ -45,7 +46,7 @@ class Client:
         self._key = (api_key or "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError("The API key holds a character that HTTP cannot carry.", "Copy it again.")
-        base = _base_url(url)
+        base = base_url(url)
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
         self.drafted: int | None = None  # over all completions; None until one had room to draft
         self._counting = threading.Lock()
@@ -77,9 +78,14 @@ class Client:
     def prompt_tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         return self.render(messages).tokens
 
-    def render(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None) -> Rendered:
-        """`thinking` overrules the server's default. Without a template, the messages' bare text is used."""
-        options = {} if thinking is None else {"chat_template_kwargs": {"enable_thinking": thinking}}
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any] = {},
+        *,
+        ends_thought: bool = False,
+    ) -> Rendered:
+        """`options` are the rest of a chat request. Without a template, the messages' bare text is used."""
         try:
             text = self._ask("/apply-template", {"messages": list(messages), **options}).get("prompt")
         except ServerError as error:
@@ -89,13 +95,13 @@ class Client:
         if not text or not isinstance(text, str):
             bare = "".join(f"{message.get('content') or ''}\n\n" for message in messages)
             return Rendered(self._with_one_bos(bare), False, False)
-        if thinking is False and (end := open_reasoning(text)):  # this template has no switch
+        if ends_thought and (end := open_reasoning(text)):  # this template has no switch
             text += f"\n{end}\n\n"
         return Rendered(self._with_one_bos(text), True, bool(open_reasoning(text)))
 
     def chat(self, body: Mapping[str, Any], stall_s: float = STALL_S) -> None:
         """Ask as a chat program does, and check only that a whole reply comes."""
-        path = "/v1/chat/completions"
+        path = _CHAT
         with self._open(path, body, stall_s) as response:
             if body.get("stream"):
                 replies = list(self._events(response, stall_s))
@@ -119,16 +125,16 @@ class Client:
         draft_len: int | None = None,
         draft_p_min: float | None = None,
         stall_s: float = STALL_S,
+        reuses_cache: bool = False,
     ) -> Completion:
         """Time one request. ik is silent while it reads a prompt, so `stall_s` must allow for that."""
-        drafting = {"speculative.n_max": draft_len, "speculative.p_min": draft_p_min}
         body = {
             **sampling,
-            **{name: value for name, value in drafting.items() if value is not None},
+            **_drafting(draft_len, draft_p_min),
             "prompt": list(tokens),
             "n_predict": max_tokens,
             "stream": True,
-            "cache_prompt": False,
+            "cache_prompt": reuses_cache,
             "return_progress": True,
         }
         pieces: list[str] = []
@@ -144,6 +150,33 @@ class Client:
                 if event.get("stop"):
                     return self._count(completion_from(event, "".join(pieces), ttft_ms=first, wall_ms=now_ms))
         raise self._lost("the stream ended before the answer did")
+
+    def converse(
+        self,
+        request: Mapping[str, Any],
+        *,
+        max_tokens: int,
+        draft_len: int | None = None,
+        draft_p_min: float | None = None,
+        stall_s: float = STALL_S,
+    ) -> Completion:
+        """Time one request as a chat program sends it, so that tools and the server's cache act as in use."""
+        streaming = {"max_tokens": max_tokens, "stream": True, "stream_options": {"include_usage": True}}
+        body = {**request, **_drafting(draft_len, draft_p_min), **streaming, "return_progress": True}
+        pieces: list[str] = []
+        last: dict[str, Any] = {}
+        first_ms = now_ms = None
+        started = time.perf_counter()
+        with self._open(_CHAT, body, stall_s) as response:
+            for event in self._events(response, stall_s):
+                now_ms = 1000 * (time.perf_counter() - started)
+                last |= {key: event[key] for key in ("timings", "usage") if event.get(key)}
+                if piece := chat_text(event):
+                    first_ms = first_ms or now_ms
+                    pieces.append(piece)
+        if now_ms is None or "timings" not in last:
+            raise self._lost("the stream ended before the answer did")
+        return self._count(completion_from(last, "".join(pieces), ttft_ms=first_ms or now_ms, wall_ms=now_ms))
 
     def _count(self, completion: Completion) -> Completion:
         if completion.drafted or completion.tokens > 2:
@@ -244,7 +277,7 @@ class Client:
         return " ".join(hidden.split())[:QUOTED_CHARS].rstrip(".")
 
 
-def _base_url(url: str) -> httpx2.URL:
+def base_url(url: str) -> httpx2.URL:
     """People paste the address without its scheme, or with the /v1 that chat programs want."""
     text = url.strip()
     try:
@@ -255,6 +288,11 @@ def _base_url(url: str) -> httpx2.URL:
     except (httpx2.InvalidURL, ValueError):
         pass
     raise InputError("The server's address is not an HTTP URL.", "Write it as http://127.0.0.1:8080.")
+
+
+def _drafting(length: int | None, p_min: float | None) -> dict[str, float]:
+    asked = {"speculative.n_max": length, "speculative.p_min": p_min}
+    return {name: value for name, value in asked.items() if value is not None}
 
 
 def _parsed(data: bytes) -> Any:

@@ -27,6 +27,7 @@ class Completion:
     accepted: int
     by_position: tuple[tuple[int, int], ...] | None  # (drafted, accepted) at each depth of a draft
     timing_plausible: bool = True
+    cached_tokens: int | None = None  # of the prompt; None where the server does not say
 
 
 def completion_from(last: Mapping[str, Any], text: str, *, ttft_ms: float, wall_ms: float) -> Completion:
@@ -49,11 +50,27 @@ def completion_from(last: Mapping[str, Any], text: str, *, ttft_ms: float, wall_
             drafted=int(timings.get("draft_n", 0)),
             accepted=int(timings.get("draft_n_accepted", 0)),
             by_position=_by_position(timings.get("draft_by_depth") or ()),
+            cached_tokens=_cached(last, prompt_tokens),
             timing_plausible=is_plausible(prefill_ms, decode_ms, ttft_ms=ttft_ms, wall_ms=wall_ms),
         )
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         cause = "The server's answer has no usable timings."
         raise ServerError(Failure("request_error", cause, "Check that it is a llama-server.")) from error
+
+
+def chat_text(event: Mapping[str, Any]) -> str:
+    """What one event of a chat stream adds: thought, answer or tool call."""
+    try:
+        delta = event["choices"][0]["delta"]
+        calls = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+        parts = [
+            delta.get("reasoning_content"),
+            delta.get("content"),
+            *(v for c in calls for v in c.values()),
+        ]
+    except (LookupError, TypeError, AttributeError):
+        return ""
+    return "".join(part for part in parts if isinstance(part, str))
 
 
 def is_plausible(prefill_ms: float, decode_ms: float, *, ttft_ms: float, wall_ms: float) -> bool:
@@ -64,6 +81,14 @@ def is_plausible(prefill_ms: float, decode_ms: float, *, ttft_ms: float, wall_ms
     fits = prefill_ms + decode_ms <= wall_ms * CLOCK_RATIO + CLOCK_SLACK_MS
     fills = wall_ms - ttft_ms <= decode_ms * CLOCK_RATIO + CLOCK_SLACK_MS
     return fits and fills and min(prefill_ms, decode_ms) >= 0
+
+
+def _cached(last: Mapping[str, Any], evaluated: int) -> int | None:
+    """ik gives only the whole prompt's length."""
+    if "cache_n" in last["timings"]:
+        return max(0, int(last["timings"]["cache_n"]))
+    whole = dict(last.get("usage") or {}).get("prompt_tokens")
+    return None if whole is None else max(0, int(whole) - evaluated)
 
 
 def _finite(value: Any) -> float:

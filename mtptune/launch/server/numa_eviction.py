@@ -1,7 +1,6 @@
 """Giving a launch its own NUMA placement. A cached page stays on the node that first read it."""
 
 import json
-import re
 import shlex
 import socket
 import uuid
@@ -16,6 +15,7 @@ from mtptune.flags.commands.argv import Flags, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
 from mtptune.launch.process.page_cache import cached_share, evict
+from mtptune.model.reader import shard_paths
 from mtptune.probe.numa import memory_nodes
 
 STALE_SHARE = 0.05  # of the model; fewer pages than this cannot move a timing beyond its noise; a guess
@@ -99,14 +99,8 @@ def model_files(command: Command, caps: Capabilities) -> dict[Path, int]:
         drafter = Flags(split_flags(shlex.split(flags.value("--draft-params") or ""), caps))
     sizes = {}
     for name in filter(None, (flags.value("-m"), flags.value("-md"), drafter.value("-m"))):
-        for shard in map(Path, _shards(name)):
+        for shard in shard_paths(Path(name)):
             with suppress(OSError, ValueError):  # the launch will say what is wrong with it
                 if shard.is_file():
                     sizes[shard.resolve()] = shard.stat().st_size
     return sizes
-
-
-def _shards(first: str) -> list[str]:
-    if split := re.fullmatch(r"(?s)(.*)-00001-of-([0-9]{5})\.gguf", first):
-        return [f"{split[1]}-{number:05d}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)]
-    return [first]

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from mtptune.sweep.jobs.job import Job
+from mtptune.sweep.jobs.prepare import PREFILL_OVER_DECODE
+from mtptune.sweep.workloads.prompt import CHARS_PER_TOKEN
 
-# Rules of thumb for a CPU. The progress line switches to measured times after the first launch.
-PREFILL_OVER_DECODE = 6
-CHARS_PER_TOKEN = 3.5  # a guess for English and code
+# Rules of thumb. The progress line switches to measured times after the first launch.
 LOAD_BYTES_PER_S = 1e9  # a guess for an SSD
 START_S = 2  # a guess
 
@@ -17,9 +17,15 @@ def forecast(job: Job) -> dict[str, Any]:
     launches = sum(step.launches for step in steps)
     launch_s = _launch_s(job)
     budget_s = job.request.limits.budget_s
+    read = job.request.read
+    counts = read and {
+        key: getattr(read, key) for key in ("count", "with_tools", "with_system", "sessions", "format")
+    }
     return {
+        "prompts": counts,
+        "depths": list(job.request.depths),
         "steps": [asdict(step) for step in steps],
-        "workloads": list(job.workloads.names),
+        "workloads": list(job.workloads_for(job.header).names),
         "launches": launches,
         "expected_seconds": None if launch_s is None else round(min(budget_s, launches * launch_s)),
         "budget_seconds": budget_s,
@@ -31,8 +37,10 @@ def forecast(job: Job) -> dict[str, Any]:
 def _launch_s(job: Job) -> float | None:
     if not job.estimated_tps:
         return None
-    prompts = job.workloads.prompts(0, fresh=False)
-    chars = sum(len(message["content"]) for prompt in prompts for message in prompt.messages)
-    tokens = len(prompts) * job.request.tokens + chars / CHARS_PER_TOKEN / PREFILL_OVER_DECODE
+    prompts = job.workloads_for(job.header).prompts(0, fresh=False)
+    # Each history is read once, and of a session its last request.
+    chars = sum({prompt.session or prompt.id: prompt.chars for prompt in prompts}.values())
+    filled = sum({prompt.history: prompt.depth or 0 for prompt in prompts}.values())
+    tokens = len(prompts) * job.request.tokens + (filled + chars / CHARS_PER_TOKEN) / PREFILL_OVER_DECODE
     load_s: float = START_S + job.header.models[0]["size_bytes"] / LOAD_BYTES_PER_S
     return job.request.limits.pause_s + load_s + tokens / job.estimated_tps

@@ -12,6 +12,7 @@ from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress, silent
 from mtptune.launch.server.client import Client
 from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.measure.conversation import Texts
 from mtptune.sweep.measure.dispatcher import Hosts
 from mtptune.sweep.measure.identities import Identities
 from mtptune.sweep.measure.plan import Strategy
@@ -26,6 +27,7 @@ from mtptune.sweep.runs.tables import write_tables
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.steps.caveats import caveats
 from mtptune.sweep.steps.noise_warnings import doubts
+from mtptune.sweep.steps.rereading import rereading
 from mtptune.sweep.workloads.prompt_sets import Workloads
 
 MakeStrategy = Callable[[Header], Strategy]
@@ -35,12 +37,16 @@ MakeStrategy = Callable[[Header], Strategy]
 class Job:
     header: Header
     request: Request
-    workloads: Workloads
+    workloads_for: Callable[[Header], Workloads]
     strategy: MakeStrategy  # of a header, because a resumed run plans with the profile it began with
     findings: Sequence[Finding] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     remote: Client | None = None
     estimated_tps: float | None = None
+
+    @property
+    def texts(self) -> Texts:
+        return Texts(self.request.tokens, self.sampling)
 
 
 def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | None = None) -> Run:
@@ -54,9 +60,10 @@ def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | 
             write_atomic(folder / RESULT, to_json(ended.result, indent=2))
             return ended
         identities = Identities(_fingerprints(header.engines), _fingerprints(header.models))
+        workloads = job.workloads_for(header)
         session = Session(
-            hosts or ServerRunner(folder / "logs", request.tokens, job.sampling, job.remote, {}, identities),
-            job.workloads if header.method == METHOD else request.first_workloads(job.workloads),
+            hosts or ServerRunner(folder / "logs", job.texts, job.remote, identities),
+            workloads if header.method == METHOD else request.first_workloads(workloads),
             Metric(request.objective, request.tokens),
             request.limits,
             earlier=store.earlier,
@@ -73,6 +80,7 @@ def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | 
         findings = [*job.findings, *found.findings, *(hosts.findings if hosts else ())]
         findings += [
             *caveats(found, session, request.prompt_file),
+            *rereading(samples, found, header),
             *doubts(samples, header.profile.cpu.threads),
         ]
         result: Result = found.model_copy(

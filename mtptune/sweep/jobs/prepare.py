@@ -1,7 +1,8 @@
 """From what the user gave to a job. Bad input is refused here, before a folder or a server exists."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,26 +15,31 @@ from mtptune.core.findings import Finding
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import split_flags
 from mtptune.flags.predict.speed import estimate_speed
+from mtptune.flags.propose.proposal import DEFAULT_CTX
+from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, engine_findings
 from mtptune.launch.logs.failure import ServerError
 from mtptune.launch.server.client import Client
-from mtptune.model.chat_template import can_think
+from mtptune.model.chat_template import can_think, takes_tools
 from mtptune.model.info import ModelInfo
 from mtptune.sweep.jobs.host_setup import Machine, this_machine
 from mtptune.sweep.jobs.job import Job, MakeStrategy
-from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.jobs.request import Audience, Request
 from mtptune.sweep.measure.config import Config, as_typed
 from mtptune.sweep.runs.header import METHOD, Header
 from mtptune.sweep.runs.result import Kind
 from mtptune.sweep.samples.sample import BASELINE
 from mtptune.sweep.strategies.ablate import Ablation
 from mtptune.sweep.strategies.bench import Compare
+from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
 from mtptune.sweep.workloads.prompt_sets import Workloads
 from mtptune.sweep.workloads.sampling import sampling_value
 
 ENOUGH_PROMPTS = 20  # ten for confirmation, where Student's t is near its limit
+PREFILL_OVER_DECODE = 6  # a rule of thumb for a CPU
+FILLS_A_RUN = 40  # times that a budget should pay for reading one recorded session; a guess
 LABEL_CHARS = 60  # what a table cell shows
 
 
@@ -54,15 +60,26 @@ def make_job(
     asked: dict[str, Any],
     subject: Subject,
     machine: Machine,
-    workloads: Workloads,
+    audience: Audience,
     strategy: MakeStrategy,
     findings: Sequence[Finding] = (),
+    usual: tuple[str, ...] = WORKLOADS,
 ) -> Job:
+    def workloads_for(header: Header) -> Workloads:
+        split = kind not in ("bench", "drafter")
+        return request.workloads(audience, split=split, usual=usual, most_tokens=_affordable_tokens(header))
+
     profile = machine.profile
     engines = {engine.path: engine for engine in subject.engines}.values()
     files = [("model", model) for model in subject.models] + [("draft", d) for d in subject.drafts if d]
     models = {
-        (role, m.path): {"role": role, "path": str(m.path), "name": m.name} | m.identity()
+        (role, m.path): {
+            "role": role,
+            "path": str(m.path),
+            "name": m.name,
+            "needs_checkpoints": m.is_recurrent or m.is_sliding,
+        }
+        | m.identity()
         for role, m in files
     }
     speed = None
@@ -83,13 +100,52 @@ def make_job(
     )
     known = [
         *findings,
-        *_few_prompts(request),
+        *request.check_room(audience.context_tokens),
+        *(request.read.findings if request.read else ()),
+        *_few_prompts(request, audience),
+        *_passed_over(request, audience, _affordable_tokens(header)),
         *(finding for typed in subject.typed for finding in typed.findings),
         *(finding for engine in engines for finding in engine_findings(engine, profile)),
     ]
+    workloads_for(header)  # refuses a name that it does not know
     sampling = _command_sampling(subject.typed) | dict(request.sampling)
     return Job(
-        header, request, workloads, strategy, known, sampling, None, speed.decode_tps if speed else None
+        header, request, workloads_for, strategy, known, sampling, None, speed.decode_tps if speed else None
+    )
+
+
+def _affordable_tokens(header: Header) -> float:
+    """By the first budget and the stored estimate, so that a resumed run draws the same turns."""
+    budget_s = [*header.earlier_budgets_s, header.budget_s][0]
+    return budget_s / FILLS_A_RUN * PREFILL_OVER_DECODE * (header.ceiling_tps or math.inf)
+
+
+def _passed_over(request: Request, audience: Audience, most_tokens: float) -> Iterator[Finding]:
+    if left_out := len(request.affordable(audience.context_tokens)) - len(
+        request.affordable(min(most_tokens, audience.context_tokens))
+    ):
+        message = (
+            f"{left_out} recorded turns of over about {most_tokens:,.0f} tokens would take too long to fill."
+        )
+        yield Finding(
+            "turns-passed-over", "note", message, "A new run with a larger --budget times them too."
+        )
+    if not audience.has_tools and any("tools" in prompt.options for prompt in request.own_prompts):
+        message = "Some requests have tools, and the model's chat template has no place for them."
+        yield Finding(
+            "tools-ignored", "warning", message, "They are sent all the same, as your client would."
+        )
+
+
+def audience_of(commands: Sequence[Typed]) -> Audience:
+    runs = [Candidate(typed.setup(), typed.settings) for typed in commands]
+    return Audience(
+        min(c.run.ctx_per_request or DEFAULT_CTX for c in runs),
+        any(typed.thinks for typed in commands),
+        all(
+            takes_tools(c.known_model.chat_template) and not needs_jinja(c) and c.settings.jinja is not False
+            for c in runs
+        ),
     )
 
 
@@ -110,10 +166,15 @@ def prepare_bench(commands: Sequence[Typed], request: Request, rounds: int) -> J
     for number, typed in enumerate(commands[1:], 2):
         configs.append(as_typed(typed, f"command-{number}", _label(number, typed, commands[0])))
     asked = {"commands": [str(typed.command) for typed in commands], "rounds": rounds}
-    workloads = request.workloads(split=False, thinks=any(typed.thinks for typed in commands))
     subject = _subject(commands)
     return make_job(
-        "bench", request, asked, subject, this_machine(request), workloads, lambda _: Compare(configs, rounds)
+        "bench",
+        request,
+        asked,
+        subject,
+        this_machine(request),
+        audience_of(commands),
+        lambda _: Compare(configs, rounds),
     )
 
 
@@ -138,39 +199,39 @@ def prepare_url_bench(url: str, api_key: str | None, request: Request, rounds: i
     config = Config(BASELINE, client.url, None, None, Settings())
     asked = {"url": client.url, "served_model": str(props.get("model_path") or ""), "rounds": rounds}
     subject = Subject((), (), (), Settings())
-    workloads = request.workloads(split=False, thinks=can_think(str(props.get("chat_template") or "")))
+    template = str(props.get("chat_template") or "")
+    audience = Audience(client.context_size() or DEFAULT_CTX, can_think(template), takes_tools(template))
     job = make_job(
         "bench",
         request,
         asked,
         subject,
         this_machine(request, launches=False),
-        workloads,
+        audience,
         lambda _: Compare([config], rounds),
     )
     return replace(job, remote=client)
 
 
 def prepare_ablation(typed: Typed, request: Request) -> Job:
-    workloads = request.workloads(split=True, thinks=typed.thinks)
     return make_job(
         "ablate",
         request,
         {"commands": [str(typed.command)]},
         _subject([typed]),
         this_machine(request),
-        workloads,
+        audience_of([typed]),
         lambda header: Ablation(typed, header.profile),
     )
 
 
-def _few_prompts(request: Request) -> list[Finding]:
+def _few_prompts(request: Request, audience: Audience) -> list[Finding]:
     count, fix = len(request.own_prompts), f"Give {ENOUGH_PROMPTS} or more, of every kind that you send."
     if not 0 < count < ENOUGH_PROMPTS:
         return []
     if count == 1:
         message = "With a single prompt, a gain holds for that prompt only."
-    elif not request.workloads(split=True).holds_out:
+    elif not request.workloads(audience, split=True).holds_out:
         message = (
             f"{count} prompts are too few to keep some for confirmation, so a gain may not hold on others."
         )

@@ -15,18 +15,19 @@ from mtptune.flags.commands.roles import is_about_speed
 from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.tables.catalogue import canonical, role_of
 from mtptune.flags.tables.settings import CHANGES_OUTPUT, TABLE, Settings
-from mtptune.model.chat_template import can_think
+from mtptune.model.chat_template import can_think, takes_tools
 from mtptune.probe.profile import Profile
 from mtptune.probe.profile_files import load_profile
 from mtptune.sweep.jobs.host_setup import Site, read_site
 from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.jobs.prepare import Subject, make_job
-from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.jobs.request import Audience, Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.measure.config import as_typed
 from mtptune.sweep.measure.plan import Strategy
 from mtptune.sweep.measure.session import Limits
 from mtptune.sweep.runs.header import Header
+from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.samples.sample import BASELINE
 from mtptune.sweep.steps.seeds import seeds
 from mtptune.sweep.steps.space import Space
@@ -39,12 +40,12 @@ from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
 def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = None) -> Job:
     """For this machine, or for the one that `site` describes."""
     usual = drafter_placement.WORKLOADS if options.compare_drafter else WORKLOADS
-    request.workloads(split=True)  # bad prompts are refused before anything slow
+    request.check_prompts()
     shared = load_profile(options.shared, TABLE) if options.shared else None
     site = site or read_site(options, request)
     typed, here = site.typed, site.machine.profile
     starts, findings = seeds(shared, here, site.model) if shared else ([], [])
-    fixed = _inherited(typed).replace(**options.fixed.given()) if typed else options.fixed
+    fixed = _inherited(typed, request.objective).replace(**options.fixed.given()) if typed else options.fixed
     fixed = fixed.replace(extra=without_address(Command("", fixed.extra)).args)
 
     def strategy(space: Space) -> Strategy:
@@ -56,7 +57,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
 
     def space_on(profile: Profile, *, adds_jinja: bool = True) -> Space:
         return _space(
-            site, _capped(profile, request.limits), fixed, options.cache_types, adds_jinja=adds_jinja
+            site, _capped(profile, request.limits), fixed, options.cache_types, request, adds_jinja=adds_jinja
         )
 
     def planned_for(header: Header) -> Strategy:
@@ -79,16 +80,26 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
     plain = first.plain(site.engines[0])
     subject = Subject(site.builds, [site.model], site.drafts, plain, [typed] if typed else [])
     thinks = can_think(site.model.chat_template) and False not in (fixed.thinking, fixed.jinja)
-    workloads = request.workloads(split=not options.compare_drafter, usual=usual, thinks=thinks)
+    audience = Audience(
+        first.context_tokens, thinks, takes_tools(site.model.chat_template) and fixed.jinja is not False
+    )
     if typed and first.baseline.command != typed.command:
         message = "--jinja was added to the baseline, as to its rivals: without it this build refuses tools."
         findings.append(Finding("jinja-added", "note", message, "--set jinja=off leaves it out."))
     findings += _smaller_context(first, typed)
-    return make_job(options.kind, request, asked, subject, site.machine, workloads, planned_for, findings)
+    return make_job(
+        options.kind, request, asked, subject, site.machine, audience, planned_for, findings, usual
+    )
 
 
 def _space(
-    site: Site, profile: Profile, fixed: Settings, cache_types: Sequence[str], *, adds_jinja: bool
+    site: Site,
+    profile: Profile,
+    fixed: Settings,
+    cache_types: Sequence[str],
+    request: Request,
+    *,
+    adds_jinja: bool,
 ) -> Space:
     space = partial(
         Space,
@@ -100,21 +111,27 @@ def _space(
         adds_jinja=adds_jinja,
         inherited=site.machine.environment,
         cache_types=cache_types,
+        wanted_context=request.wanted_context,
     )
     if not (typed := site.typed):
         return space()
+    if request.objective == Objective.TURN:
+        space = partial(
+            space, starting={n: v for n, v in typed.settings.given().items() if TABLE[n].is_about_reuse}
+        )
     if adds_jinja and fixed.jinja is None and needs_jinja(Candidate(typed.setup(), typed.settings)):
         typed = replace(typed, command=replace(typed.command, args=(*typed.command.args, "--jinja")))
     pinning = read_settings(typed.command, typed.engine.caps).prefix
     return space(as_typed(typed, BASELINE, "your baseline"), typed.command.env, pinning)
 
 
-def _inherited(typed: Typed) -> Settings:
+def _inherited(typed: Typed, objective: Objective = Objective.DECODE) -> Settings:
     """What a rival must share with the baseline, so that it does the same job."""
     settings = typed.settings
     # Only the user knows how much the other machines can hold.
     remote = Candidate(typed.setup(), settings).uses_rpc
     kept = CHANGES_OUTPUT | {name for name, row in TABLE.items() if remote and row.scales_with == "vram"}
+    kept |= {name for name, row in TABLE.items() if row.is_about_reuse and objective != Objective.TURN}
     values = {name: value for name, value in settings.given().items() if name in kept}
     groups = split_flags(settings.extra, typed.engine.caps)
     extra = joined(

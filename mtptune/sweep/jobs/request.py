@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,14 +10,36 @@ from pathlib import Path
 from typing import Any
 
 from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
 from mtptune.sweep.measure.session import Limits
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
-from mtptune.sweep.workloads.prompt import Prompt
-from mtptune.sweep.workloads.prompt_files.reading import read_prompts
-from mtptune.sweep.workloads.prompt_sets import REASONING, BuiltIn, Own, WithReasoning, Workloads
+from mtptune.sweep.workloads.builtin.sessions import SESSIONS
+from mtptune.sweep.workloads.depths import LEAST_PROMPT_TOKENS, ROOM_TOKENS, AtDepths, suited_depth
+from mtptune.sweep.workloads.prompt import AGENT, CHARS_PER_TOKEN, Prompt
+from mtptune.sweep.workloads.prompt_files.reading import PromptFile, read_prompts
+from mtptune.sweep.workloads.prompt_sets import (
+    REASONING,
+    TURNS,
+    BuiltIn,
+    Own,
+    SessionShape,
+    WithReasoning,
+    Workloads,
+)
 
 LONGEST_CHARS_PER_TOKEN = 8  # twice the usual, so that no prompt that fits is refused
+SHORTEST_CHARS_PER_TOKEN = 2.2  # of code in a small vocabulary, so that a made-up turn fits
+SHORTEST_TURN_CHARS, LONGEST_TURN_CHARS = 600, 4000  # the longer is about a thousand tokens, as in real use
+
+
+@dataclass(frozen=True)
+class Audience:
+    """What the prompts have to suit."""
+
+    context_tokens: int
+    thinks: bool = False
+    has_tools: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,10 +50,15 @@ class Request:
     prompt_file: Path | None = None
     workload_names: tuple[str, ...] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    depths: tuple[int, ...] = ()
+
+    @cached_property
+    def read(self) -> PromptFile | None:
+        return read_prompts(self.prompt_file) if self.prompt_file else None
 
     @cached_property
     def own_prompts(self) -> list[Prompt]:
-        prompts = read_prompts(self.prompt_file).prompts if self.prompt_file else []
+        prompts = self.read.prompts if self.read else []
         names = dict.fromkeys(prompt.workload for prompt in prompts)
         if prompts and (absent := [name for name in self.workload_names if name not in names]):
             raise InputError(
@@ -38,12 +66,50 @@ class Request:
             )
         return [p for p in prompts if not self.workload_names or p.workload in self.workload_names]
 
+    @cached_property
+    def _sizes(self) -> dict[Prompt, int]:
+        return {prompt: prompt.chars for prompt in self.own_prompts}
+
+    def _built_in(self, usual: tuple[str, ...] = WORKLOADS) -> tuple[str, ...]:
+        names = tuple(dict.fromkeys(self.workload_names))
+        return () if self.own_prompts else names or ((AGENT,) if self.objective == Objective.TURN else usual)
+
     def workloads(
-        self, *, split: bool, usual: tuple[str, ...] = WORKLOADS, thinks: bool = False
+        self,
+        audience: Audience,
+        *,
+        split: bool,
+        usual: tuple[str, ...] = WORKLOADS,
+        most_tokens: float = math.inf,
     ) -> Workloads:
-        names = tuple(dict.fromkeys(self.workload_names)) or usual
-        answers = Own(self.own_prompts, split=split) if self.own_prompts else BuiltIn(names)
-        return WithReasoning(answers) if thinks else answers
+        """Recorded turns of more than `most_tokens` are passed over."""
+        answers: Workloads
+        if self.own_prompts:
+            answers = Own(
+                self.affordable(min(most_tokens, audience.context_tokens - self.tokens)), split=split
+            )
+        else:
+            answers = BuiltIn(self._built_in(usual), self._shape(audience))
+        answers = WithReasoning(answers) if audience.thinks else answers
+        return AtDepths(answers, self.depths) if self.depths else answers
+
+    def check_prompts(self) -> None:
+        """Refuse a bad file or name, before anything slow."""
+        BuiltIn(self._built_in())
+
+    def affordable(self, most_tokens: float) -> list[Prompt]:
+        """The shortest turns stay in any case."""
+        turns = sorted(size for prompt, size in self._sizes.items() if prompt.session)
+        most_chars = max([most_tokens * CHARS_PER_TOKEN, *turns[:TURNS]])
+        return [prompt for prompt, size in self._sizes.items() if not prompt.session or size <= most_chars]
+
+    def _shape(self, audience: Audience) -> SessionShape:
+        depth = max(self.depths, default=suited_depth(audience.context_tokens))
+        room_chars = (
+            (audience.context_tokens - depth - self.tokens) * SHORTEST_CHARS_PER_TOKEN / (TURNS + 0.5)
+        )
+        turn_chars = max(SHORTEST_TURN_CHARS, min(LONGEST_TURN_CHARS, depth, int(room_chars)))
+        return SessionShape(depth, turn_chars, audience.has_tools, self.objective == Objective.TURN)
 
     def first_workloads(self, today: Workloads) -> Workloads:
         """What a run of method 1 was asking, in place of `today`."""
@@ -51,29 +117,80 @@ class Request:
             return Own(self.own_prompts, split=today.holds_out, in_file_order=True)
         return BuiltIn(tuple(name for name in today.names if name != REASONING))
 
-    def check_room(self, context_tokens: int) -> None:
-        """Refuse a run in which even the shortest prompt cannot fit. The server has the exact count."""
-        chars = min((len(json.dumps(p.messages, ensure_ascii=False)) for p in self.own_prompts), default=0)
-        if chars / LONGEST_CHARS_PER_TOKEN + self.tokens >= context_tokens:
+    @property
+    def wanted_context(self) -> int:
+        """For the depths asked for, and for the longest turn of a recording."""
+        longest = max((size for prompt, size in self._sizes.items() if prompt.session), default=0)
+        depth = max([*self.depths, int(longest / CHARS_PER_TOKEN)])
+        return depth and -(-(depth + ROOM_TOKENS) // 1024) * 1024
+
+    def check_room(self, context_tokens: int) -> list[Finding]:
+        """Refuse a run in which nothing can fit, and name what may not. The server has the exact count."""
+        has_sessions = not set(SESSIONS).isdisjoint(self._built_in())
+        depth = max(self.depths, default=suited_depth(context_tokens) * has_sessions)
+        added = (
+            math.ceil(TURNS * SHORTEST_TURN_CHARS / SHORTEST_CHARS_PER_TOKEN)
+            if has_sessions
+            else LEAST_PROMPT_TOKENS
+        )
+        if depth and (needed := depth + added + self.tokens) > context_tokens:
             raise InputError(
-                f"A prompt and an answer of {self.tokens} tokens do not fit a context of {context_tokens}.",
+                f"A depth of {depth:,} tokens, with {added} for what is asked and {self.tokens} for the "
+                "answer, "
+                f"needs a context of {needed:,}; the context is {context_tokens:,}.",
+                "Lower --depth, or raise the context.",
+            )
+        shortest = min(self._sizes.values(), default=0)
+        if depth + shortest / LONGEST_CHARS_PER_TOKEN + self.tokens >= context_tokens:
+            what = (
+                f"The shortest request, of about {shortest / CHARS_PER_TOKEN:,.0f} tokens,"
+                if shortest
+                else "A prompt"
+            )
+            raise InputError(
+                f"{what} and an answer of {self.tokens} tokens do not fit a context of {context_tokens}"
+                f"{f' at a depth of {depth}' * bool(depth)}.",
                 "Raise the context, or lower --tokens.",
             )
+        room = context_tokens - self.tokens
+        if not (
+            long := [
+                p
+                for p, size in self._sizes.items()
+                if size / CHARS_PER_TOKEN + depth * (not p.session) > room
+            ]
+        ):
+            return []
+        message = (
+            f"{len(long)} of the {len(self._sizes)} requests may be too long for the context of "
+            f"{context_tokens:,} "
+            f"tokens, and are left out if so. The first ({long[0].place}) has about "
+            f"{long[0].chars / CHARS_PER_TOKEN:,.0f}."
+        )
+        return [Finding("requests-too-long", "warning", message, "Raise the context to time them too.")]
 
     def to_json(self) -> dict[str, Any]:
         """The prompts count by their content: the file may move, or be saved in another encoding."""
-        kept = ("id", "workload", "messages", "sampling", "fill_tokens")  # stored runs were hashed with these
-        content = json.dumps(
-            [{key: getattr(p, key) for key in kept} for p in self.own_prompts], sort_keys=True
-        )
-        digest = hashlib.sha256(content.encode()).hexdigest()[:12]
         return {
             "objective": self.objective.value,
             "tokens": self.tokens,
             "budget_s": self.limits.budget_s,
-            "prompts": f"{len(self.own_prompts)} prompts ({digest})" if self.own_prompts else None,
+            "prompts": f"{len(self.own_prompts)} prompts ({self._digest()})" if self.own_prompts else None,
             "workloads": list(self.workload_names),
             "sampling": dict(self.sampling),
             "max_vram_mib": self.limits.vram_mib,
             "max_ram_mib": self.limits.ram_mib,
+            "depths": list(self.depths) or None,
         }
+
+    def _digest(self) -> str:
+        """Of one JSON list, as in stored runs. It is never held whole, since a recording's is vast."""
+        digest = hashlib.sha256()
+        for number, prompt in enumerate(self.own_prompts):
+            kept = {
+                key: getattr(prompt, key) for key in ("id", "workload", "messages", "sampling", "fill_tokens")
+            }
+            kept |= {"options": prompt.options} if prompt.options else {}
+            digest.update(((", " if number else "[") + json.dumps(kept, sort_keys=True)).encode())
+        digest.update(b"]")
+        return digest.hexdigest()[:12]

@@ -75,10 +75,13 @@ class Launcher:
     def store(self, trial: Trial, sample: Sample, launch: int | None = None, host: str | None = None) -> None:
         with self._lock:
             now_s = awake_s()
+            asked = next((ask.prompt for ask in trial.asks if ask.prompt.id == sample.prompt), None)
             update = {
+                "at_depth": asked and asked.depth,
+                "turn": asked and asked.turn,
                 "launch": launch,
                 "host": host,
-                "stage": trial.stage,
+                "stage": (asked and asked.stage) or trial.stage,
                 "round": trial.round,
                 "trial": trial.key,
                 "concurrency": trial.concurrency,

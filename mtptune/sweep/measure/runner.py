@@ -13,21 +13,20 @@ from mtptune.launch.logs.failure import REFUSED, ServerError
 from mtptune.launch.process.meters import cards_used_mib
 from mtptune.launch.process.resource_monitor import Sampler, Usage
 from mtptune.launch.server.chat_check import refused_chats
-from mtptune.launch.server.client import Client, Rendered
+from mtptune.launch.server.client import Client
 from mtptune.launch.server.completion import Completion
 from mtptune.launch.server.numa_eviction import Eviction, Evictor
 from mtptune.launch.server.numa_placement import NUMA_SETTINGS, Placement, page_in, placement_of
 from mtptune.launch.server.server import Server
 from mtptune.model.chat_template import part_of
 from mtptune.sweep.measure.config import Ask, Config, Trial
+from mtptune.sweep.measure.conversation import Conversation, Texts, is_chat
 from mtptune.sweep.measure.identities import Identities
 from mtptune.sweep.runs.folder import log_name
 from mtptune.sweep.samples.sample import CONTROL, SLEPT, Sample
 from mtptune.sweep.samples.validity import FEWEST_TOKENS, TEXT_KEPT_CHARS, Flaw, flaw
 from mtptune.sweep.workloads.prompt import Prompt, asking
-from mtptune.sweep.workloads.sampling import GREEDY
 
-SEED = 1  # any fixed one will do
 SPARE_TOKENS = 80  # room in the context for the longest draft
 CHAT_TOKENS = 500  # of a short request with a tool, in a wordy template; a guess
 SLOWNESS = 8  # a silence is a hang when it lasts this many times what the slowest prefill would need; a guess
@@ -42,7 +41,6 @@ WARM_UP = Prompt(
     ),
 )
 
-Tokenized = dict[tuple[str, str], Rendered]  # by model and prompt
 # Stores a sample, and says whether there is time for another.
 Record = Callable[[Sample], bool]
 
@@ -67,11 +65,8 @@ class Runner(Protocol):
 @dataclass
 class ServerRunner:
     logs: Path
-    answer_tokens: int
-    sampling: Mapping[str, Any]
+    texts: Texts
     remote: Client | None = None
-    # Engines apply chat templates differently, so the first to see a prompt tokenizes it for all.
-    tokenized: Tokenized = field(default_factory=dict)
     identities: Identities = field(default_factory=Identities)
     evictor: Evictor = field(default_factory=Evictor)
     _server: Server | None = None
@@ -144,6 +139,12 @@ class _Visit:
     unmet: dict[str, str] = field(default_factory=dict)
     refused_chats: dict[str, str] | None = None
 
+    def __post_init__(self) -> None:
+        self.talk = Conversation(self.client, self.runner.texts, self.trial.config, self._stall_s)
+
+    def _stall_s(self, tokens: int) -> float:
+        return self.waits.for_prompt(tokens * self.trial.concurrency)
+
     def send_all(self, record: Record) -> None:
         self._warm_up()
         if not self.trial.asks:
@@ -203,30 +204,24 @@ class _Visit:
         samples = [self._too_long(ask) for ask in asks if ask not in sent]
         if not sent:
             return samples
+        reusable = self.talk.prepare(sent[0].prompt)
+        if reusable and self.server:
+            self.server.draft_ms()  # filling the cache is no part of the request
         with ExitStack() as stack:
             usage = stack.enter_context(self.sampler.window()) if self.sampler else Usage()
             # One request stays on this thread, where Ctrl-C can reach it.
             answers = list((self.pool.map if len(sent) > 1 else map)(self._complete, sent))
         draft_ms = self.server.draft_ms() if self.server else None
         # The cost of requests that overlap cannot be told apart.
-        spent = asdict(usage) | ({"joules": None} if len(sent) > 1 else {"draft_ms": draft_ms})
+        spent = asdict(usage) | reusable | ({"joules": None} if len(sent) > 1 else {"draft_ms": draft_ms})
         return samples + [self._sample(ask, answer, spent) for ask, answer in zip(sent, answers, strict=True)]
 
     def _answer_tokens(self, prompt: Prompt) -> int:
         is_timed = prompt is not WARM_UP and prompt.fill_tokens is None
-        return self.runner.answer_tokens if is_timed else FEWEST_TOKENS
-
-    def _sampling(self, prompt: Prompt) -> dict[str, Any]:
-        return {"seed": SEED, **GREEDY, **self.runner.sampling, **prompt.sampling}
-
-    def _rendered(self, ask: Ask) -> Rendered:
-        prompt, key = ask.prompt, (ask.config.model, ask.prompt.id)
-        if key not in self.runner.tokenized:
-            self.runner.tokenized[key] = self.client.render(prompt.messages, thinking=prompt.thinking)
-        return self.runner.tokenized[key]
+        return self.runner.texts.answer_tokens if is_timed else FEWEST_TOKENS
 
     def _tokens(self, ask: Ask) -> list[int]:
-        prompt, tokens = ask.prompt, self._rendered(ask).tokens
+        prompt, tokens = ask.prompt, self.talk.rendered(ask.prompt).tokens
         if prompt.fill_tokens is None:
             return tokens
         room = min(prompt.fill_tokens, self.context_tokens or prompt.fill_tokens) - FEWEST_TOKENS
@@ -239,15 +234,18 @@ class _Visit:
         return self.context_tokens is None or needed <= self.context_tokens
 
     def _complete(self, ask: Ask, paging_s: float = 0) -> Completion:
-        tokens, settings = self._tokens(ask), ask.config.settings
-        varies = ask.config != self.trial.config
+        prompt, tokens = ask.prompt, self._tokens(ask)
+        varied = ("draft_len", "draft_p_min") if ask.config != self.trial.config else ()
+        drafting = {name: getattr(ask.config.settings, name) for name in varied}
+        if is_chat(prompt):
+            return self.talk.send(prompt, self._answer_tokens(prompt), **drafting)
+        self.talk.forget()
         return self.client.complete(
             tokens,
-            max_tokens=self._answer_tokens(ask.prompt),
-            sampling=self._sampling(ask.prompt),
-            draft_len=settings.draft_len if varies else None,
-            draft_p_min=settings.draft_p_min if varies else None,
-            stall_s=self.waits.for_prompt(len(tokens) * self.trial.concurrency) + paging_s,
+            max_tokens=self._answer_tokens(prompt),
+            sampling=self.talk.sampling(prompt),
+            stall_s=self._stall_s(len(tokens)) + paging_s,
+            **drafting,
         )
 
     def _too_long(self, ask: Ask) -> Sample:
@@ -274,15 +272,21 @@ class _Visit:
 
     def _sample(self, ask: Ask, answer: Completion, spent: Mapping[str, Any]) -> Sample:
         reason, cause = self._flaw(ask, answer) or (None, None)
-        greedy = self._sampling(ask.prompt)["temperature"] <= 0
+        greedy = self.talk.sampling(ask.prompt)["temperature"] <= 0
+        cached = answer.cached_tokens
+        if cached is None:
+            cached = max(0, len(self._tokens(ask)) - answer.prompt_tokens)
         return ask.config.sample(
+            depth=cached + answer.prompt_tokens,
+            cached_tokens=cached,
+            turn_ms=answer.wall_ms or None,
             status="void" if reason else "ok",
             reason=reason,
             cause=cause,
             workload=ask.prompt.workload,
             prompt=ask.prompt.id,
-            part=part_of(answer.text, starts_inside=self._rendered(ask).in_reasoning),
-            templated=self._rendered(ask).is_templated,
+            part=part_of(answer.text, starts_inside=self.talk.rendered(ask.prompt).in_reasoning),
+            templated=self.talk.rendered(ask.prompt).is_templated,
             refused_chats=self.refused_chats,
             prompt_tokens=answer.prompt_tokens,
             tokens=answer.tokens,

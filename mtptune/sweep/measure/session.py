@@ -8,13 +8,14 @@ hosts work the same way: they fill the store with the trials that the strategy e
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from operator import attrgetter
 from statistics import fmean
 
 from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress, silent
-from mtptune.core.units import clock
+from mtptune.core.units import MOST_DEPTHS, clock
 from mtptune.flags.tables.settings import CHANGES_TEXT
 from mtptune.launch.logs.failure import REFUSED
 from mtptune.sweep.measure.config import Ask, Config, Trial, differences
@@ -26,6 +27,7 @@ from mtptune.sweep.samples.sample import (
     CONFIRM,
     CONTEXT,
     CONTROL,
+    DEPTH,
     REFUSALS,
     SLEPT,
     Sample,
@@ -34,13 +36,15 @@ from mtptune.sweep.samples.sample import (
     known,
 )
 from mtptune.sweep.samples.validity import diverges_early
+from mtptune.sweep.workloads.depths import deepened
 from mtptune.sweep.workloads.prompt import Prompt
-from mtptune.sweep.workloads.prompt_sets import Workloads
+from mtptune.sweep.workloads.prompt_sets import BuiltIn, Workloads
 
 FIRST_WAIT_S = 600.0  # before anything is known about this model's pace; a guess
 SHORTEST_FLOOR_S, LONGEST_FLOOR_S = 20, 60  # of a wait, otherwise a tenth of the budget; guesses
 LOAD_MARGIN, ANSWER_MARGIN = 5, 2  # times the slowest load so far; guesses
 UNTRIED_MARGIN = 1.25  # an untried configuration may be slower than those tried; a guess
+DEEP_ROUNDS = 3  # the fewest that give a useful interval
 MOST_MISHAPS = 3  # of one configuration, before they are taken to be its own; a guess
 DIVERGED_SHARE = 0.75  # one early fork can be a near tie between two tokens; a guess
 DIVERGED_LEAST = 3  # one launch's prompts
@@ -90,6 +94,7 @@ class Session:
         self._witness: Config | None = None
         self.set_aside: dict[str, tuple[Prompt, str]] = {}  # by id, each with the cause
         self.only_replays = False
+        self.side_depth: int | None = None  # at which a confirmation of short prompts also times them
 
     @property
     def left_s(self) -> float:
@@ -146,9 +151,24 @@ class Session:
 
     def trial(self, stage: str, round_: int, config: Config, only: Sequence[str] = ()) -> Trial:
         """One launch on the round's prompts, or on those of the workloads in `only`."""
-        prompts = [p for p in self.prompts(stage, round_) if not only or p.workload in only]
+        prompts = [p for p in self.prompts(stage, round_) if not only or set(only) & set(p.slices)]
+        if self.side_depth and stage.startswith(CONFIRM) and round_ < DEEP_ROUNDS and not only:
+            prompts += self._deep_prompts(stage, round_, self.side_depth)
         asks = tuple(Ask(config, prompt) for prompt in prompts)
         return Trial(stage, round_, config, asks, checks_chat=stage.startswith(CONFIRM) and round_ == 0)
+
+    def _deep_prompts(self, stage: str, round_: int, depth: int) -> list[Prompt]:
+        """Built-in ones stand in where the user's are too few for a process to see each only once."""
+        index, sent = self._sets[True][stage, round_] + DEEP_ROUNDS, self.prompts(stage, round_)
+        unseen = [p for p in self.workloads.prompts(index, fresh=True, aside=self.set_aside) if p not in sent]
+        chosen = deepened(unseen or BuiltIn(("code", "prose")).prompts(index, fresh=True), depth)
+        return [replace(prompt, stage=DEPTH) for prompt in chosen]
+
+    @cached_property
+    def depths(self) -> tuple[int, ...]:
+        """Those that the workloads ask for."""
+        sets = (self.workloads.prompts(index, fresh=True) for index in range(MOST_DEPTHS))
+        return tuple(sorted({p.depth for prompts in sets for p in prompts if p.depth is not None}))
 
     def is_paid_for(self, stage: str, round_: int, config: Config) -> bool:
         trial = self.trial(stage, round_, config)
@@ -193,7 +213,7 @@ class Session:
             or CHANGES_TEXT & differences(config.settings, reference.settings).keys()
         ):
             return
-        question = attrgetter("prompt", "prompt_tokens")
+        question = attrgetter("prompt", "prompt_tokens", "cached_tokens")
         mine, theirs = (
             {question(s): s.text_start for s in self.of(c) if s.timed} for c in (config, reference)
         )
@@ -260,6 +280,7 @@ class Session:
                 continue
             if (
                 sample.reason in REFUSALS
+                and sample.stage != DEPTH
                 and sample.status == "void"
                 and self._yardstick in (None, trial.config)
             ):

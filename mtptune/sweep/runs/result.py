@@ -45,6 +45,8 @@ class Speeds(Record):
     decode_tps_high: float | None = None
     prefill_tps: float | None = None
     ttft_ms: float | None = None
+    turn_ms: float | None = None
+    context_tokens: int | None = None  # when an answer started
     acceptance: float | None = None
     vram_mib: float | None = None
     rss_mib: float | None = None
@@ -64,6 +66,10 @@ class Entry(Speeds, Gain):
     settings: dict[str, Any] = {}
     verdict: str  # baseline, faster, slower, no_difference, unconfirmed or failed
     rounds: int = 0
+
+
+class AtDepth(Entry):
+    depth: int  # as asked for; 0 is the prompts alone
 
 
 class Change(Gain):
@@ -136,6 +142,8 @@ class Result(Record):
     baseline: Entry
     best: Entry  # the baseline itself, with a gain of exactly 1, when nothing was shown to beat it
     by_workload: dict[str, Entry] = {}
+    by_depth: list[AtDepth] = []  # the winner at each
+    baseline_by_depth: list[AtDepth] = []
     comparisons: list[Entry] = []  # everything that met the baseline on fresh launches
     changes: list[Change] = []
     flags: list[FlagWorth] = []
@@ -146,6 +154,11 @@ class Result(Record):
     launches: int = 0
     seconds: float = 0
     findings: list[Finding] = []
+
+    @property
+    def rereading(self) -> Finding | None:
+        """It outweighs any gain."""
+        return next((f for f in self.findings if (f.id, f.severity) == ("prompt-reread", "warning")), None)
 
     @property
     def cut_short(self) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mtptune.sweep.runs.result import Entry, gain_fields
 from mtptune.sweep.samples.objective import Metric, Objective
-from mtptune.sweep.samples.sample import BASELINE, Sample, acceptance, known
+from mtptune.sweep.samples.sample import BASELINE, DEPTH, Sample, acceptance, known
 from mtptune.sweep.samples.stats import Estimate, Measure, level
 
 
@@ -27,6 +27,8 @@ def speed_fields(samples: list[Sample]) -> dict[str, Any]:
         "decode_tps_high": high,
         "prefill_tps": mean(attrgetter("prefill_tps")),
         "ttft_ms": mean(attrgetter("ttft_ms")),
+        "turn_ms": mean(attrgetter("turn_ms")),
+        "context_tokens": round(mean(attrgetter("depth")) or 0) or None,
         "acceptance": acceptance(valid),
         "vram_mib": max(known(samples, "vram_mib"), default=None),
         "rss_mib": max(known(samples, "rss_mib"), default=None),
@@ -39,7 +41,7 @@ def speed_fields(samples: list[Sample]) -> dict[str, Any]:
 def entry(samples: list[Sample], gain: Estimate | None = None, *, is_baseline: bool = False) -> Entry:
     """One configuration, described by its own samples."""
     first = samples[0]
-    timed = [sample for sample in samples if sample.timed]
+    timed = [s for s in samples if s.timed or (s.status == "ok" and s.stage == first.stage == DEPTH)]
     verdict, gains = gain.verdict() if gain else "unconfirmed", gain_fields(gain)
     if is_baseline or first.config == BASELINE:
         verdict, gains = "baseline", dict.fromkeys(gains, 1.0)

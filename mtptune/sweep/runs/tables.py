@@ -15,7 +15,17 @@ from mtptune.sweep.samples.sample import Sample, grouped
 
 _NESTED = {"settings", "argv", "env", "by_position", "unmet", "text_start", "refused_chats"}
 _SAMPLE_COLUMNS = [name for name in Sample.model_fields if name not in _NESTED]
-_SUMMARY_COLUMNS = ["config", "label", "engine", "workload", "status", "cause", "launches", "samples"]
+_SUMMARY_COLUMNS = [
+    "config",
+    "label",
+    "engine",
+    "workload",
+    "status",
+    "cause",
+    "launches",
+    "samples",
+    "at_depth",
+]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -26,7 +36,7 @@ def samples_frame(samples: list[Sample]) -> pd.DataFrame:
 
 def summary_frame(samples: list[Sample]) -> pd.DataFrame:
     rows = []
-    for own in grouped(samples, lambda sample: (sample.config, sample.workload)).values():
+    for own in grouped(samples, lambda sample: (sample.config, sample.workload, sample.at_depth)).values():
         valid = [sample for sample in own if sample.status == "ok"]
         shown = next((s for s in own if s.status == "failed"), (valid or own)[0])
         counts = {"launches": len({sample.launch for sample in own} - {None}), "samples": len(valid)}

@@ -13,6 +13,7 @@ class Objective(StrEnum):
     PREFILL = "prefill"
     LATENCY = "latency"
     ENERGY = "energy"
+    TURN = "turn"
 
 
 WORDS = {
@@ -20,6 +21,7 @@ WORDS = {
     Objective.PREFILL: "prefill speed",
     Objective.LATENCY: "whole-request speed",
     Objective.ENERGY: "tokens per joule",
+    Objective.TURN: "whole-turn speed",
 }
 
 
@@ -39,6 +41,10 @@ class Metric:
             case Objective.LATENCY if sample.ttft_ms and sample.decode_tps:
                 # At one answer length, so that stopping early does not pass for speed.
                 return 1 / (sample.ttft_ms / 1000 + (self.answer_tokens - 1) / sample.decode_tps)
+            case Objective.TURN if sample.turn_ms and sample.decode_tps and sample.tokens:
+                return 1 / (
+                    sample.turn_ms / 1000 + max(0, self.answer_tokens - sample.tokens) / sample.decode_tps
+                )
             case Objective.ENERGY if sample.joules and sample.tokens:
                 return sample.tokens / sample.joules
         return None

@@ -17,6 +17,7 @@ Status = Literal["ok", "void", "failed", "skipped"]
 BASELINE = "baseline"
 CONFIRM = "confirm"
 CONTEXT = "context"
+DEPTH = "depth"  # requests that ride along with a confirmation of short prompts, and count in no mix
 CONTROL = "control"  # the reason of an untimed answer that shows that the baseline still works
 SLEPT = "slept"
 REFUSALS = ("refused", "too_long")  # reasons that may be the prompt's fault
@@ -42,11 +43,18 @@ class Sample(BaseModel):
     concurrency: int = 1
     part: str | None = None  # what was timed: answer, reasoning or both
     templated: bool | None = None
+    at_depth: int | None = None  # as it was asked for
+    turn: int | None = None
+    depth: int | None = None  # tokens in the context when the answer starts
+    cached_tokens: int | None = None
+    earlier_tokens: int | None = None  # of the request that this one continues
+    shared_tokens: int | None = None  # at the start of both, which is all that a cache could keep
     prompt_tokens: int | None = None
     tokens: int | None = None
     decode_tps: Positive | None = None
     prefill_tps: Positive | None = None
     ttft_ms: Positive | None = None
+    turn_ms: Positive | None = None  # from sending the request to its last token
     drafted: int | None = None
     accepted: int | None = None
     acceptance: float | None = None
@@ -74,7 +82,10 @@ class Sample(BaseModel):
     @property
     def timed(self) -> bool:
         """Whether this is an ordinary, valid timing of its configuration."""
-        return self.status == "ok" and self.concurrency == 1 and self.stage != CONTEXT
+        return self.status == "ok" and self.concurrency == 1 and self.stage not in (CONTEXT, DEPTH)
+
+    def is_in(self, part: str | None) -> bool:
+        return part is None or part in slices(self.workload, self.at_depth)
 
     @property
     def is_mishap(self) -> bool:

@@ -96,7 +96,7 @@ def jitter(samples: Iterable[Sample]) -> float:
     for own in configs:
         speeds = Estimate(tuple(map(math.log, known(own, "decode_tps"))))
         for sample, log in zip(own, speeds.logs, strict=True):
-            offsets[sample.workload].append(log - speeds.mean)
+            offsets[sample.workload, sample.at_depth].append(log - speeds.mean)
     freedom = len(plain) - len(configs) - len(offsets) + 1
     squares = sum(Estimate(tuple(own)).squares for own in offsets.values())
     return math.sqrt(squares / freedom) if freedom >= FEWEST_JITTER_FREEDOM else 0

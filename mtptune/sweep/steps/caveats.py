@@ -4,25 +4,30 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from mtptune.core.findings import Finding
+from mtptune.core.findings import Finding, Severity
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.output_findings import output_findings
 from mtptune.sweep.runs.result import Entry, Result
-from mtptune.sweep.samples.sample import CONTROL, Sample, chat_refusals
-from mtptune.sweep.samples.stats import drafted_any
+from mtptune.sweep.samples.objective import Metric, Objective
+from mtptune.sweep.samples.sample import CONTEXT, CONTROL, Sample, chat_refusals
+from mtptune.sweep.samples.stats import drafted_any, ratio
 from mtptune.sweep.workloads.prompt_sets import REASONING
 
 SLOWER_START = 1.2  # a guess at what is felt
+TURN_NEW_TOKENS, TURN_ANSWER_TOKENS = 1000, 250  # of a coding agent's usual step, by TraceLab's traces
+SLOWER_TURN = 1.05  # a guess at what is felt
 MOST_NAMED = 10  # prompts that were set aside
 
 
 def caveats(result: Result, session: Session, prompt_file: Path | None) -> list[Finding]:
-    recommended = {entry.config: entry for entry in (*result.by_workload.values(), result.best)}.values()
+    recommended = {
+        entry.config: entry for entry in (*result.by_workload.values(), *result.by_depth, result.best)
+    }.values()
     found = [*_nothing_timed(result, session), *_set_aside(session, prompt_file), *_parts(session.samples)]
     for entry in recommended:
         own = [sample for sample in session.samples if sample.config == entry.config]
         found += [*output_findings(entry, result.baseline), *_chats(entry, own), *_idle(entry, own)]
-    return [*found, *_slower_start(result)]
+    return [*found, *_slower_start(result), *_slower_turns(result, session), *_slower_deep(result)]
 
 
 def untried_speculation(session: Session, specs: Iterable[str | None]) -> list[Finding]:
@@ -47,7 +52,7 @@ def _nothing_timed(result: Result, session: Session) -> Iterator[Finding]:
 def _set_aside(session: Session, prompt_file: Path | None) -> Iterator[Finding]:
     aside = sorted(session.set_aside.values(), key=lambda pair: pair[0].line or 0)
     for prompt, cause in aside[:MOST_NAMED]:
-        where = f"{prompt_file}, line {prompt.line}" if prompt.line else f"The built-in prompt {prompt.id}"
+        where = f"{prompt_file}, {prompt.place}" if prompt.place else f"The built-in prompt {prompt.id}"
         yield Finding("prompt-set-aside", "warning", f"{where} was set aside. {cause}")
     if more := aside[MOST_NAMED:]:
         yield Finding(
@@ -97,3 +102,36 @@ def _slower_start(result: Result) -> list[Finding]:
         f"The winner takes {best_ms / baseline_ms:.2f} times as long as the baseline to its first token."
     )
     return [Finding("slower-first-token", "note", message, "--objective latency weighs both.")]
+
+
+def _slower_turns(result: Result, session: Session) -> Iterator[Finding]:
+    """Measured where there were sessions, and else worked out from the two speeds."""
+    mine, theirs = (
+        [s for s in session.samples if s.config == e.config] for e in (result.best, result.baseline)
+    )
+    has_sessions = any(sample.turn for sample in mine)
+
+    def speed(sample: Sample) -> float | None:
+        if has_sessions:
+            return Metric(Objective.TURN, session.metric.answer_tokens)(sample) if sample.turn else None
+        if not (sample.prefill_tps and sample.decode_tps) or sample.stage == CONTEXT:
+            return None
+        return 1 / (TURN_NEW_TOKENS / sample.prefill_tps + TURN_ANSWER_TOKENS / sample.decode_tps)
+
+    if (gain := ratio(mine, theirs, speed)) and gain.value < 1 / SLOWER_TURN:
+        turn = "Its turns take" if has_sessions else "By its speeds, a coding agent's usual turn takes"
+        message = f"The winner makes turns slower. {turn} {1 / gain.value:.2f} times the baseline's time."
+        severity: Severity = "warning" if gain.verdict() == "slower" else "note"
+        yield Finding("slower-turns", severity, message, "For an agent or a long chat, use --objective turn.")
+
+
+def _slower_deep(result: Result) -> Iterator[Finding]:
+    if lost := [
+        f"{one.depth:,}"
+        for one in result.by_depth
+        if one.config == result.baseline.config != result.best.config
+    ]:
+        message = f"At a depth of {' and '.join(lost)} tokens the baseline is faster than the winner."
+        yield Finding(
+            "slower-at-depth", "warning", message, "Sweep with --depth at the depth that you work at."
+        )

@@ -1,6 +1,7 @@
 """Where more requests at once erase speculation's gain: a batch already shares each read of the weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import attrgetter
 
 from mtptune.core.findings import Finding
@@ -73,4 +74,8 @@ def _prompts(session: Session, stage: str, index: int, requests: int) -> list[Pr
     wanted = -(-one_set // requests) * requests
     sets = range(index * requests, index * requests + -(-wanted // one_set))
     distinct = list(dict.fromkeys(prompt for number in sets for prompt in session.prompts(stage, number)))
+    distinct = [
+        replace(p, id=f"{p.id}-cold", depth=None, session=None, before=()) if p.reuses_cache else p
+        for p in distinct
+    ]
     return distinct[: min(wanted, len(distinct) // requests * requests)]

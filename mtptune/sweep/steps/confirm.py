@@ -5,15 +5,15 @@ flatter it again. So nothing measured in a search counts here.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mtptune.core.findings import Finding
 from mtptune.sweep.measure.config import Config, differ_in_drafting_alone
 from mtptune.sweep.measure.session import Session
-from mtptune.sweep.runs.result import Entry
+from mtptune.sweep.runs.result import AtDepth, Entry
 from mtptune.sweep.runs.summary import entry
-from mtptune.sweep.samples.sample import CONFIRM, Sample
+from mtptune.sweep.samples.sample import CONFIRM, DEPTH, Sample, depth_slice
 from mtptune.sweep.samples.stats import TAIL, Estimate, drafted_any, gain_on_new_prompts, prompt_spread
 
 FEWEST_ROUNDS = 2  # one round gives no interval
@@ -33,7 +33,7 @@ class Confirmation:
     rivals: Rivals
 
     def samples(self, config: Config, workload: str | None = None) -> list[Sample]:
-        return [s for s in self.session.of(config, self.stage) if workload in (None, s.workload)]
+        return [s for s in self.session.of(config, self.stage) if s.is_in(workload)]
 
     def gain(
         self, config: Config, workload: str | None = None, over: Config | None = None
@@ -49,7 +49,7 @@ class Confirmation:
         return not drafted and differ_in_drafting_alone(config, other)
 
     def entry(self, config: Config, workload: str | None = None) -> Entry:
-        earlier = [s for s in self.session.of(config) if workload in (None, s.workload)]
+        earlier = [s for s in self.session.of(config) if s.is_in(workload)]
         samples = self.samples(config, workload) or earlier or [config.sample(status="void")]
         described = entry(samples, self.gain(config, workload), is_baseline=config == self.baseline)
         return (
@@ -66,7 +66,11 @@ class Confirmation:
         ]
         tail = TAIL / max(1, len(contest))
         if workload is not None and holder == self.baseline:
-            tail = WORKLOAD_RISK / len(self.session.workloads.names) / max(1, len(contest))
+            tail = (
+                WORKLOAD_RISK
+                / (len(self.session.workloads.names) + len(self.session.depths))
+                / max(1, len(contest))
+            )
         gains = {config: self.gain(config, workload, over=holder) for config in contest}
         faster = {
             config: gain.mean
@@ -75,6 +79,24 @@ class Confirmation:
         }
         return max(faster, key=lambda config: faster[config], default=holder)
 
+    def depth_fields(self, winner: Config | None = None) -> dict[str, list[AtDepth]]:
+        """`winner` stands at every depth, instead of whichever is best there."""
+        found: dict[str, list[AtDepth]] = {"by_depth": [], "baseline_by_depth": []}
+
+        def add(depth: int, source: Confirmation, part: str | None, best: Config) -> None:
+            for key, config in zip(found, (best, self.baseline), strict=True):
+                if any(sample.status == "ok" for sample in source.samples(config, part)):
+                    found[key].append(AtDepth(**dict(source.entry(config, part)), depth=depth))
+
+        for depth in self.session.depths:
+            add(depth, self, depth_slice(depth), winner or self.best(depth_slice(depth)))
+        if side_depth := self.session.side_depth:
+            best, deep = winner or self.best(), replace(self, stage=DEPTH)
+            add(0, self, None, best)
+            loses = (gain := deep.gain(best)) and gain.verdict() == "slower"
+            add(side_depth, deep, None, self.baseline if loses else best)
+        return found
+
     def fields(self) -> dict[str, Any]:
         """The heart of a Result."""
         names = self.session.workloads.names
@@ -82,6 +104,7 @@ class Confirmation:
             "baseline": self.entry(self.baseline),
             "best": self.entry(self.best()),
             "by_workload": {name: self.entry(self.best(name), name) for name in names},
+            **self.depth_fields(),
             "comparisons": [self.entry(config) for config, only in self.rivals.items() if not only],
         }
 

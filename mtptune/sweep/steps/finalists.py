@@ -6,13 +6,14 @@ from functools import partial
 
 from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.plan import Step
-from mtptune.sweep.measure.session import Session
-from mtptune.sweep.samples.sample import CONFIRM, CONTEXT
+from mtptune.sweep.measure.session import DEEP_ROUNDS, Session
+from mtptune.sweep.samples.sample import CONFIRM, CONTEXT, depth_slice
 from mtptune.sweep.samples.stats import level, pool, t_value
 from mtptune.sweep.steps import edge, full_context
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, Rivals, confirm, round_cost_s
 from mtptune.sweep.steps.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, expected_noise
 from mtptune.sweep.steps.space import Space
+from mtptune.sweep.workloads.depths import suited_depth
 
 FEWEST_ROUNDS = 3  # with two, Student's t is 12.7
 USUAL_ROUNDS = 4  # a guess
@@ -21,6 +22,8 @@ CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation; a 
 POWER = 1.28  # standard errors beyond the interval's edge, so that a gain is seen nine times in ten
 SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is; a guess
 LIKELY_TAIL = 0.15  # about one standard error
+DEEP_SHARE = 0.3  # of the budget, at most, for timing at depth unasked; a guess
+SHALLOWEST = 512  # less is no deeper than a short prompt
 MOST_FINALISTS = 4  # each costs a long prompt; a guess
 MOST_SPECIALISTS = 2  # each joins every round of confirmation; a guess
 SPECIALIST_LEAD = 0.25  # on one workload; confirmation could not prove less
@@ -35,7 +38,29 @@ def search_end_s(session: Session, baseline: Config, context_tokens: int) -> flo
     """When searching must stop, to leave time for the full-context test and the confirmation."""
     budget_s = session.limits.budget_s
     confirm_s = min(2 * USUAL_ROUNDS * session.cost_s(baseline), CONFIRM_SHARE * budget_s)
+    confirm_s += _deep_s(session, baseline, _side_depth(session, baseline, context_tokens, budget_s))
     return budget_s - confirm_s - full_context.reserve_s(session, baseline, context_tokens)
+
+
+def _side_depth(session: Session, baseline: Config, context_tokens: int, left_s: float) -> int | None:
+    """A gain on short prompts may not hold later, so they are timed deeper too, as far as time allows."""
+    if any(
+        prompt.reuses_cache or prompt.depth is not None for prompt in session.workloads.prompts(0, fresh=True)
+    ):
+        return None
+    depth, allowed_s = suited_depth(context_tokens), min(DEEP_SHARE * session.limits.budget_s, left_s / 3)
+    while depth >= SHALLOWEST and _deep_s(session, baseline, depth) > allowed_s:
+        depth //= 2
+    return depth if depth >= SHALLOWEST else None
+
+
+def _deep_s(session: Session, baseline: Config, depth: int | None) -> float:
+    answers_s = session.cost_s(baseline) - 2 * full_context.expected_s(session, baseline, 0)
+    return (
+        2 * DEEP_ROUNDS * max(0, full_context.expected_s(session, baseline, depth) + answers_s)
+        if depth
+        else 0
+    )
 
 
 def specialists(standings: Standings, winner: Config) -> dict[Config, list[str]]:
@@ -43,9 +68,10 @@ def specialists(standings: Standings, winner: Config) -> dict[Config, list[str]]
     session = standings.session
     field = [standings.reference, *standings.gains()]
     leads = []
-    for workload in session.workloads.names:
+    names, depths = session.workloads.names, list(map(depth_slice, session.depths))
+    for workload in [*names * (len(names) > 1), *depths * (len(depths) > 1)]:
         gains = {config: gain.mean for config in field if (gain := standings.gain(config, workload))}
-        if winner in gains and len(session.workloads.names) > 1:
+        if winner in gains:
             top = max(gains, key=lambda config: gains[config])
             leads.append((gains[top] - gains[winner], workload, top))
     chosen: dict[Config, list[str]] = {}
@@ -73,6 +99,7 @@ def conclude(
     waiting = [
         config for config in dict.fromkeys(finalists) if config != baseline and not session.is_out(config)
     ]
+    session.side_depth = session.side_depth or _side_depth(session, baseline, context_tokens, session.left_s)
     failures = 0
     for finalist in waiting:
         if failures >= MOST_FINALISTS:
@@ -158,7 +185,7 @@ def _rounds(lead: float, spread: float) -> int:
 def try_recommended(outcome: Confirmation, context_tokens: int, keep_s: float = 0) -> None:
     """A workload's own winner, or the baseline, is recommended too. One that fails gives way to the next."""
     session, seen = outcome.session, set()
-    names = [None, *session.workloads.names]
+    names = [None, *session.workloads.names, *map(depth_slice, session.depths)]
     while untested := [config for config in dict.fromkeys(map(outcome.best, names)) if config not in seen]:
         config = untested[0]
         seen.add(config)

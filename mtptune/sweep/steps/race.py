@@ -40,7 +40,7 @@ class Standings:
         metric: Measure = self.session.metric
         if _differ_in_lookups_alone(config, self.reference):
             metric = without_luck(own, theirs, metric)
-        return ratio([s for s in own if workload in (None, s.workload)], theirs, metric)
+        return ratio([s for s in own if s.is_in(workload)], theirs, metric)
 
     def is_idle(self, config: Config) -> bool:
         """It only changes speculation, and nothing was drafted on either side."""

@@ -43,6 +43,8 @@ class Space:
     adds_jinja: bool = True
     inherited: Mapping[str, str] = field(default_factory=dict)  # the variables of the measuring process
     cache_types: Sequence[str] = ()  # that the user allows for K and V
+    wanted_context: int = 0  # for each request, where the user has not fixed the context
+    starting: Mapping[str, Any] = field(default_factory=dict)  # the baseline's values, for the search to vary
     _placed: dict[tuple[str, Settings, float], Settings] = field(default_factory=dict)
     _known: dict[str, Config] = field(default_factory=dict)
     _built: dict[tuple[str, Settings], Config] = field(default_factory=dict)
@@ -50,7 +52,12 @@ class Space:
 
     def __post_init__(self) -> None:
         # One context for all, so that nothing wins, or fits, by reading less.
-        self.fixed = self.fixed.replace(ctx=self.proposed(self.engines[0]).ctx)
+        wanted = min(self.wanted_context, self.model.context_length or self.wanted_context) * (
+            self.fixed.slots or 1
+        )
+        self.fixed = self.fixed.replace(
+            ctx=self.fixed.ctx or max(wanted, self.proposed(self.engines[0]).ctx or 0)
+        )
         defaults = self._build(
             self.engines[0], self.fixed.replace(jinja=self.proposed(self.engines[0]).jinja)
         )
@@ -94,7 +101,7 @@ class Space:
 
     def proposed(self, engine: Engine, **values: Any) -> Settings:
         """The proposal around the user's fixed settings and `values`."""
-        return self.around(engine, self.fixed.replace(**(values | self.fixed.given())))
+        return self.around(engine, self.fixed.replace(**{**self.starting, **values, **self.fixed.given()}))
 
     def around(self, engine: Engine, fixed: Settings) -> Settings:
         if (key := (engine.name, fixed)) not in self._proposals:

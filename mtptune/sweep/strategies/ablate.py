@@ -85,7 +85,9 @@ class Ablation:
         shortest = self._without(gone)
         best = {name: outcome.entry(shortest, name) for name in session.workloads.names}
         return Result(
-            **outcome.fields() | {"best": outcome.entry(shortest), "by_workload": best},
+            **outcome.fields()
+            | outcome.depth_fields(shortest)
+            | {"best": outcome.entry(shortest), "by_workload": best},
             flags=flags,
             context_tested_tokens=full_context.tested_tokens(session, shortest),
         )

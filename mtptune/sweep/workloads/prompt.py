@@ -1,9 +1,13 @@
 """One request that a launch is sent."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from mtptune.sweep.samples.sample import slices
+
+AGENT = "agent"
+CHARS_PER_TOKEN = 3.5  # a guess for English and code
 
 Message = dict[str, Any]  # as in OpenAI's chat requests
 Messages = tuple[Message, ...]
@@ -25,6 +29,7 @@ class Prompt:
     turn: int | None = None  # in its session, from 1
     before: Messages = field(default=(), compare=False)  # the session's request before this one
     depth: int | None = None  # tokens to have in the cache; made-up history goes after the system prompt
+    own_depth: int = 0  # of `depth`, what a recorded session is taken to bring itself
     history: str = "chat"  # the kind of that history
     is_interrupted: bool = False  # another client's request comes just before it
     stage: str = ""  # that its sample counts in, if not its trial's
@@ -32,6 +37,19 @@ class Prompt:
     @property
     def slices(self) -> tuple[str, ...]:
         return slices(self.workload, self.depth)
+
+    @property
+    def reuses_cache(self) -> bool:
+        return bool(self.depth or self.session)
+
+    @property
+    def chars(self) -> int:
+        return len(json.dumps([self.messages, self.options.get("tools") or ""], ensure_ascii=False))
+
+    @property
+    def place(self) -> str:
+        """Where the user can find it."""
+        return ", ".join(filter(None, (self.source, f"line {self.line}" if self.line else None)))
 
 
 def asking(text: str) -> Messages:

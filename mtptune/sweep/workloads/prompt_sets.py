@@ -4,36 +4,85 @@ import json
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import accumulate, islice
+from operator import itemgetter
+from typing import Protocol
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS, builtin_prompt
-from mtptune.sweep.workloads.prompt import Prompt, asking
+from mtptune.sweep.workloads.builtin.sessions import SESSIONS, TOOLS, system, turns
+from mtptune.sweep.workloads.prompt import AGENT, Prompt, asking
 
 PROMPTS_PER_LAUNCH = 3  # at least, so that one void answer does not waste a launch
+TURNS = 3  # of one session in a launch
 REASONING = "reasoning"
+_TIE_CHARS = 2000  # that tell apart prompts of one length
 _GOLDEN = (5**0.5 - 1) / 2
+
+
+class Workloads(Protocol):
+    @property
+    def names(self) -> tuple[str, ...]: ...
+
+    @property
+    def distinct_sets(self) -> int:
+        """This many consecutive sets share no prompt, and so may go to one process."""
+
+    @property
+    def holds_out(self) -> bool:
+        """The fresh sets are unseen by the search."""
+
+    def prompts(self, index: int, *, fresh: bool, aside: Collection[str] = ()) -> list[Prompt]: ...
+
+
+@dataclass(frozen=True)
+class SessionShape:
+    depth: int = 4096
+    turn_chars: int = 2000
+    has_tools: bool = False  # or they are described in words, as some agents do
+    is_interrupted: bool = False  # by a side request, which makes the server's prompt cache count
 
 
 @dataclass(frozen=True)
 class BuiltIn:
     names: tuple[str, ...] = WORKLOADS
-    distinct_sets: int = 100  # this many consecutive sets share no prompt, and so may go to one process
-    holds_out: bool = True  # the fresh sets are unseen by the search
+    shape: SessionShape = SessionShape()
+    distinct_sets: int = 100
+    holds_out: bool = True
 
     def __post_init__(self) -> None:
         for name in self.names:
-            if name not in WORKLOADS:
-                raise InputError(f"There is no built-in workload '{name}'.", suggest(name, WORKLOADS))
+            if name not in (known := (*WORKLOADS, *SESSIONS)):
+                raise InputError(f"There is no built-in workload '{name}'.", suggest(name, known))
 
     def prompts(self, index: int, *, fresh: bool, aside: Collection[str] = ()) -> list[Prompt]:
         count = math.ceil(PROMPTS_PER_LAUNCH / len(self.names))
         numbers = [2 * (index * count + offset) + fresh for offset in range(count)]
+        chosen = []
+        for name in self.names:
+            if name in SESSIONS:
+                chosen += self._session(name, 2 * index + fresh)
+            else:
+                chosen += [Prompt(f"{name}-{n}", name, asking(builtin_prompt(name, n))) for n in numbers]
+        return [prompt for prompt in chosen if prompt.id not in aside]
+
+    def _session(self, name: str, number: int) -> list[Prompt]:
+        shape = self.shape
+        requests = list(accumulate(turns(name, number, TURNS, shape.turn_chars), initial=system(name)))
         return [
-            Prompt(f"{name}-{number}", name, asking(builtin_prompt(name, number)))
-            for name in self.names
-            for number in numbers
-            if f"{name}-{number}" not in aside
+            Prompt(
+                f"{name}-{number}.{turn}",
+                name,
+                requests[turn],
+                options={"tools": TOOLS} if name == AGENT and shape.has_tools else {},
+                session=f"{name}-{number}",
+                turn=turn,
+                before=requests[turn - 1] if turn > 1 else (),
+                depth=shape.depth,
+                history=name,
+                is_interrupted=shape.is_interrupted and turn == TURNS,
+            )
+            for turn in range(1, TURNS + 1)
         ]
 
 
@@ -41,17 +90,20 @@ class Own:
     """The user's prompts. With `split`, every other one is kept for confirmation, if there are enough.
 
     They are taken by length, so that the order of the file does not matter, and each half gets every kind.
+    A session is cut into runs of a few turns, each of which counts as one.
     """
 
     def __init__(self, prompts: Sequence[Prompt], *, split: bool, in_file_order: bool = False) -> None:
-        ordered = prompts if in_file_order else sorted(prompts, key=_by_length)
+        units = _units(prompts)
+        ordered = units if in_file_order else sorted(units, key=_by_length)
         names = tuple(dict.fromkeys(prompt.workload for prompt in prompts))
         self.names = names if in_file_order else tuple(sorted(names))
-        self._count = math.ceil(PROMPTS_PER_LAUNCH / len(self.names))
-        pools = [[prompt for prompt in ordered if prompt.workload == name] for name in self.names]
-        fewest = min(map(len, pools))
-        self.holds_out = split and fewest >= 2 * self._count
-        self.distinct_sets = max(1, fewest // (2 if self.holds_out else 1) // self._count)
+        pools = [[unit for unit in ordered if unit[0].workload == name] for name in self.names]
+        each = math.ceil(PROMPTS_PER_LAUNCH / len(self.names))
+        self._counts = [math.ceil(each * len(pool) / sum(map(len, pool))) for pool in pools]
+        sets = min(len(pool) // count for pool, count in zip(pools, self._counts, strict=True))
+        self.holds_out = split and sets >= 2
+        self.distinct_sets = max(1, sets // (2 if self.holds_out else 1))
         self._pools = {
             fresh: [pool[fresh::2] if self.holds_out else pool for pool in pools] for fresh in (False, True)
         }
@@ -61,27 +113,52 @@ class Own:
     def prompts(self, index: int, *, fresh: bool, aside: Collection[str] = ()) -> list[Prompt]:
         """The next in turn stands in for a prompt that is set `aside`."""
         chosen: list[Prompt] = []
-        for pool in self._pools[fresh]:
-            turns = (pool[(index * self._count + offset) % len(pool)] for offset in range(len(pool)))
-            chosen += islice((prompt for prompt in turns if prompt.id not in aside), self._count)
+        for pool, count in zip(self._pools[fresh], self._counts, strict=True):
+            units = (pool[(index * count + offset) % len(pool)] for offset in range(len(pool)))
+            usable = filter(None, ([prompt for prompt in unit if prompt.id not in aside] for unit in units))
+            chosen += [prompt for unit in sorted(islice(usable, count), key=_order) for prompt in unit]
         return chosen
 
 
-def _by_length(prompt: Prompt) -> tuple[int, str]:
-    text = json.dumps(prompt.messages, sort_keys=True)
-    return len(text), text
+Unit = list[Prompt]
 
 
-def _spread(pool: list[Prompt]) -> list[Prompt]:
+def _units(prompts: Sequence[Prompt]) -> list[Unit]:
+    units: list[Unit] = []
+    open_runs: dict[str | None, Unit] = {}
+    for prompt in prompts:
+        run = open_runs.get(prompt.session) if prompt.session else None
+        if (
+            run is None
+            or len(run) == TURNS
+            or (run[-1].messages, run[-1].workload) != (prompt.before, prompt.workload)
+        ):
+            units.append(run := [])
+            open_runs[prompt.session] = run
+        run.append(prompt)
+    return units
+
+
+def _order(unit: Unit) -> int:
+    """A later turn holds the answers to earlier ones, which n-grams would then draft."""
+    return unit[0].turn or 0
+
+
+def _by_length(unit: Unit) -> tuple[int, str]:
+    text = json.dumps(unit[0].messages, sort_keys=True)
+    return len(text), text[-_TIE_CHARS:]
+
+
+def _spread(pool: list[Unit]) -> list[Unit]:
     """Any few in a row are spread evenly from short to long."""
     places = sorted(range(len(pool)), key=lambda turn: (0.5 + turn * _GOLDEN) % 1)
-    return [prompt for _, prompt in sorted(zip(places, pool, strict=True))]
+    return [unit for _, unit in sorted(zip(places, pool, strict=True), key=itemgetter(0))]
 
 
 class WithReasoning:
     """For a model that thinks first. Its thoughts are drafted differently, so they are a workload apart."""
 
-    def __init__(self, answers: BuiltIn | Own) -> None:
+    def __init__(self, answers: Workloads) -> None:
         self._answers = answers
         self.names = tuple(dict.fromkeys((*answers.names, REASONING)))
         self.holds_out, self.distinct_sets = answers.holds_out, answers.distinct_sets
@@ -90,12 +167,11 @@ class WithReasoning:
         answers, others = (self._answers.prompts(n, fresh=fresh, aside=aside) for n in (index, index + 1))
         turn = index % max(1, len(others))
         thoughts = [
-            replace(prompt, id=f"{prompt.id}-{REASONING}", workload=REASONING, thinking=True)
+            replace(
+                prompt, id=f"{prompt.id}-{REASONING}", workload=REASONING, thinking=True, is_interrupted=False
+            )
             for prompt in (*others[turn:], *others[:turn])
             if f"{prompt.id}-{REASONING}" not in aside
         ]
         # The thought comes first, or n-grams could draft it from an answer to the same question.
         return thoughts[:1] + [replace(prompt, thinking=False) for prompt in answers]
-
-
-Workloads = BuiltIn | Own | WithReasoning

@@ -1,5 +1,6 @@
 """Choosing the speculation to race: measure a few draft lengths, and predict the rest."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from mtptune.flags.rules.drafting import spec_kinds
@@ -91,7 +92,7 @@ def _behind_ngrams(space: Space, config: Config) -> Config:
 def _climb(session: Session, space: Space, start: Config, until_s: float) -> list[Config]:
     """Time the ladder: in one launch where a request can set its own draft, else one for each rung."""
     shared = engine_of(start).caps.traits.per_request_draft
-    points = (*LADDER, THRESHOLD) if shared else LADDER
+    points: Sequence[tuple[int, float]] = (*LADDER, THRESHOLD) if shared else LADDER
     longest = space.candidate(start).block_draft_len
     points = (*points[:-1], (longest, 0.0)) if longest else points
     # All on the placement of the longest, or the cost of a pass would not be that of its length alone.

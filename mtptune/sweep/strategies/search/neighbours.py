@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from mtptune.flags.predict.memory import estimate_memory
 from mtptune.flags.predict.speculation import MAX_DRAFT_LEN
 from mtptune.flags.rules.judge import idle_reason
 from mtptune.flags.tables.settings import PLACEMENT, SPEC_SETTINGS, TABLE
@@ -38,6 +39,10 @@ def moves(
         is_relevant = objective != Objective.DECODE or not tries.prompt_only
         if name == "ubatch" and not is_relevant and space.is_free(name):
             found[name] = _room_from_ubatch(space, config)
+        if TABLE[name].is_about_reuse:
+            is_relevant = objective == Objective.TURN and (
+                name != "checkpoints" or space.model.is_recurrent or space.model.is_sliding
+            )
         if space.is_free(name) and is_relevant and not idle_reason(name, candidate):
             now = config.settings.or_default(name, candidate.traits)
             listed = ({name: value} for value in tries.values if value != now)
@@ -172,6 +177,17 @@ def _drafter_device(space: Space, config: Config) -> Changes:
         }
 
 
+def _cache_ram(space: Space, config: Config) -> Changes:
+    """Enough for two full contexts, so that a side request does not cost a session its cache."""
+    memory, now = estimate_memory(space.candidate(config)), config.settings.cache_ram_mib
+    usual = TABLE["cache_ram_mib"].default
+    states = 1 + (config.settings.checkpoints or TABLE["checkpoints"].default)
+    wanted = max(usual, math.ceil(2 * ((memory.kv_mib or 0) + states * (memory.state_mib or 0))))
+    spare = (memory.ram_budget_mib or math.inf) - memory.known_ram_mib
+    if 0 <= (usual if now is None else now) < (size := int(min(wanted, spare))):
+        yield {"cache_ram_mib": size}
+
+
 def _cache_types(space: Space, config: Config) -> Changes:
     """V alone, since it bears rounding better than K, and then both."""
     for kind in space.cache_types:
@@ -202,6 +218,7 @@ _STEPS: dict[str, Callable[[Space, Config], Changes]] = {
     "tensor_split": _tensor_split,
     "expert_cache_mib": _expert_cache,
     "drafter_device": _drafter_device,
+    "cache_ram_mib": _cache_ram,
     "numa": _numa,
     "threads": _threads,
     "ubatch": _ubatch,

@@ -1,0 +1,150 @@
+"""Prompts as one live server is sent them: with their history, and with the cache as a client leaves it."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import Any
+
+from mtptune.launch.server.client import Client, Rendered
+from mtptune.launch.server.completion import Completion
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.samples.validity import FEWEST_TOKENS
+from mtptune.sweep.workloads.builtin.sessions import as_plain_text, history
+from mtptune.sweep.workloads.prompt import AGENT, CHARS_PER_TOKEN, Messages, Prompt, asking
+from mtptune.sweep.workloads.sampling import GREEDY
+
+SEED = 1  # any fixed one will do
+FIT_TRIES = 4  # each leaves about a tenth of the error
+DEPTH_SLACK = 0.02  # of a depth, by which its history may be too long
+_GO_ON = asking("Go on.")
+_SIDE_REQUEST = asking("Give a title of five words to a conversation about fixing a failing test.")
+
+Tokenized = dict[tuple[str, str], Rendered]  # by model and prompt
+
+
+@dataclass
+class Texts:
+    """What a run's launches share, so that every rival is sent the same."""
+
+    answer_tokens: int
+    sampling: Mapping[str, Any]
+    # Engines apply chat templates differently, so the first to see a prompt tokenizes it for all.
+    tokenized: Tokenized = field(default_factory=dict)
+    history_chars: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Conversation:
+    client: Client
+    texts: Texts
+    config: Config
+    stall_s: Callable[[int], float]  # for a prompt of this many tokens
+    _held: Prompt | None = None  # the last request of which the cache should hold something
+
+    def sampling(self, prompt: Prompt) -> dict[str, Any]:
+        return {"seed": SEED, **GREEDY, **self.texts.sampling, **prompt.sampling}
+
+    def rendered(self, prompt: Prompt) -> Rendered:
+        if (key := (self.config.model, prompt.id)) not in self.texts.tokenized:
+            ends_thought = prompt.thinking is False and not is_chat(prompt)
+            found = self.client.render(self._messages(prompt), _options(prompt), ends_thought=ends_thought)
+            self.texts.tokenized[key] = found
+        return self.texts.tokenized[key]
+
+    def prepare(self, prompt: Prompt) -> dict[str, int]:
+        """Leave the cache as it would be before `prompt`. Gives the sample's fields on what it could keep."""
+        opening = _opening(prompt)
+        if opening is None:
+            return {}
+        if self._held is None or _opening_key(opening) not in map(
+            _opening_key, (self._held, _opening(self._held))
+        ):
+            self.send(opening, 1)
+        if prompt.is_interrupted:
+            self.client.converse({"messages": _SIDE_REQUEST}, max_tokens=1, stall_s=self.stall_s(0))
+        earlier, now = self.rendered(opening).tokens, self.rendered(prompt).tokens
+        shared = next((n for n, (a, b) in enumerate(zip(earlier, now, strict=False)) if a != b), len(earlier))
+        return {"earlier_tokens": len(earlier), "shared_tokens": shared}
+
+    def send(self, prompt: Prompt, max_tokens: int, **drafting: Any) -> Completion:
+        request = {**self.sampling(prompt), **_options(prompt), "messages": self._messages(prompt)}
+        if not prompt.session:  # a session leaves that to the server, as its client does
+            request["cache_prompt"] = prompt.reuses_cache
+        stall_s = self.stall_s(len(self.rendered(prompt).tokens))
+        answer = self.client.converse(request, max_tokens=max_tokens, stall_s=stall_s, **drafting)
+        self._held = prompt
+        return answer
+
+    def forget(self) -> None:
+        """Another request has taken the slot."""
+        self._held = None
+
+    def _messages(self, prompt: Prompt, chars: int | None = None) -> Messages:
+        system = _system(prompt)
+        made_up = (
+            history(prompt.history, self._history_chars(prompt) if chars is None else chars)
+            if prompt.depth
+            else ()
+        )
+        messages = (*system, *made_up, *prompt.messages[len(system) :])
+        return (
+            as_plain_text(messages) if prompt.history == AGENT and "tools" not in prompt.options else messages
+        )
+
+    def _history_chars(self, prompt: Prompt) -> int:
+        """Found by the model's own tokenizer."""
+        bare = replace(prompt, messages=(*_system(prompt), *_GO_ON), thinking=None)
+        if (key := _opening_key(bare)) not in self.texts.history_chars:
+
+            def tokens(chars: int) -> int:
+                return len(self.client.render(self._messages(bare, chars), bare.options).tokens)
+
+            least, wanted = tokens(0), (prompt.depth or 0) - prompt.own_depth
+            aim = (1 + DEPTH_SLACK / 2) * wanted + 2 * FEWEST_TOKENS - least
+            chars = round(CHARS_PER_TOKEN * aim) if wanted > least else 0
+            for _ in range(FIT_TRIES):
+                added = tokens(chars) - least
+                if added <= 0 or abs(added - aim) < DEPTH_SLACK / 2 * wanted + FEWEST_TOKENS:
+                    break
+                chars = round(chars * aim / added)
+            self.texts.history_chars[key] = chars
+        return self.texts.history_chars[key]
+
+
+def is_chat(prompt: Prompt) -> bool:
+    """Others are sent as tokens, which are then the same for every engine."""
+    return prompt.reuses_cache or bool(prompt.options)
+
+
+def _options(prompt: Prompt) -> dict[str, Any]:
+    """What the request itself says about thinking stands."""
+    if prompt.thinking is None:
+        return prompt.options
+    arguments = {"enable_thinking": prompt.thinking, **prompt.options.get("chat_template_kwargs", {})}
+    return prompt.options | {"chat_template_kwargs": arguments}
+
+
+def _system(prompt: Prompt) -> Messages:
+    return tuple(takewhile(lambda message: message["role"] in ("system", "developer"), prompt.messages))
+
+
+def _opening(prompt: Prompt) -> Prompt | None:
+    """The request that went before: the session's last, or one that ends with the history."""
+    if not (prompt.before or prompt.depth):
+        return None
+    opening = replace(prompt, messages=prompt.before or (*_system(prompt), *_GO_ON), is_interrupted=False)
+    return replace(opening, id=f"before-{_opening_key(opening)}")
+
+
+def _opening_key(prompt: Prompt | None) -> str:
+    parts = prompt and (
+        prompt.messages,
+        prompt.options,
+        prompt.depth,
+        prompt.own_depth,
+        prompt.history,
+        prompt.thinking,
+    )
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
