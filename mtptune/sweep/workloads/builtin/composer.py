@@ -1,9 +1,9 @@
 """What both kinds of session are made with: templates that name other templates, and messages of a size."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
-from mtptune.sweep.workloads.builtin.documents import Writer, records
+from mtptune.sweep.workloads.builtin.documents import SLOT, Writer, records
 from mtptune.sweep.workloads.prompt import Message, Messages
 
 
@@ -12,6 +12,26 @@ def _rules(filename: str) -> dict[str, list[str]]:
     """Each record is a name, then its templates: one a line, or with `---` between them."""
     bodies = (record.split("\n", 1) for record in records(filename))
     return {name: body.split("\n---\n" if "\n---\n" in body else "\n") for name, body in bodies}
+
+
+@lru_cache(maxsize=1024)
+def _parsed(template: str) -> tuple[str, list[tuple[str, Sequence[str], str]]]:
+    """The text before the slots; then each slot, its choices and the text after it. A deep history has
+    100,000 slots, so they are not parsed each time."""
+    first, *rest = SLOT.split(template)
+    return first, [(slot, _choices(slot), after) for slot, after in zip(rest[::2], rest[1::2], strict=True)]
+
+
+def _choices(slot: str) -> Sequence[str]:
+    if "|" in slot:
+        return slot.split("|")
+    return _numbers(slot) if slot[0].isdigit() else ()
+
+
+@cache
+def _numbers(span: str) -> list[str]:
+    low, high = map(int, span.split("-"))
+    return [str(number) for number in range(low, high + 1)]
 
 
 class Composer(Writer):
@@ -30,19 +50,23 @@ class Composer(Writer):
         for slot, template in templates.items():
             self.fixed[slot] = self.expand(template)
 
+    def expand(self, template: str) -> str:
+        text, slots = _parsed(template)
+        for slot, choices, after in slots:
+            if choices:
+                text += choices[int(self._random() * len(choices))] + after
+            else:
+                text += (self.fixed.get(slot) or self._value(slot)) + after
+        return text
+
     def _value(self, slot: str) -> str:
-        if slot in self.fixed:
-            return self.fixed[slot]
-        if "|" in slot:
-            return self.pick(slot.split("|"))
-        if slot in self._rules:
-            # Dealt like cards, so that no template comes twice before all have come once.
-            if not self._decks.get(slot):
-                self._decks[slot] = self.shuffled(self._rules[slot])
-            return self.expand(self._decks[slot].pop())
-        if slot[0].isdigit():
-            return str(self._number(*map(int, slot.split("-"))))
-        return super()._value(slot)
+        if slot not in self._rules:
+            return super()._value(slot)
+        # Dealt like cards, so that no template comes twice before all have come once.
+        deck = self._decks.get(slot)
+        if not deck:
+            deck = self._decks[slot] = self._rules[slot].copy()
+        return self.expand(deck.pop(int(self._random() * len(deck))))
 
 
 def joined(piece: Callable[[], str], separator: str, chars: int) -> str:

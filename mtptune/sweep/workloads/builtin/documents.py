@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
-_SLOT = re.compile(r"<([^<>\s=][^<>\n]*)>")  # so `a < b` and `a <= b` in code are not slots
+SLOT = re.compile(r"<([^<>\s=][^<>\n]*)>")  # so `a < b` and `a <= b` in code are not slots
 _SENTENCE_START = re.compile(r"(?:^|(?<=\. ))[a-z]")
 _COMMON = {
     "day": "Monday Tuesday Wednesday Thursday Friday Saturday",
@@ -60,7 +60,7 @@ class Writer:
         return sorted(items, key=lambda _: self._random())
 
     def expand(self, template: str) -> str:
-        return _SLOT.sub(lambda slot: self._value(slot[1]), template)
+        return SLOT.sub(lambda slot: self._value(slot[1]), template)
 
     def fill(self, template: str) -> str:
         return _SENTENCE_START.sub(lambda letter: letter[0].upper(), self.expand(template))

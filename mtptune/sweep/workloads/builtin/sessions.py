@@ -8,14 +8,13 @@ from functools import cache
 from itertools import count as numbers
 from itertools import groupby
 
-from mtptune.sweep.workloads.builtin import chat
+from mtptune.sweep.workloads.builtin import agent, chat
 from mtptune.sweep.workloads.builtin.composer import assistant, size_chars, user
 from mtptune.sweep.workloads.builtin.tools import TOOLS, TOOLS_AS_TEXT
 from mtptune.sweep.workloads.prompt import Message, Messages
 
 __all__ = ["SESSIONS", "TOOLS", "as_plain_text", "history", "size_chars", "system", "turns"]
 
-agent = chat  # until its own material lands, in the next commit
 _KINDS = {"agent": agent, "chat": chat}
 SESSIONS = ("agent", "chat")
 _SHORTEST_EXCHANGE_CHARS = 200
