@@ -1,10 +1,10 @@
 """Passing requests and answers through unchanged."""
 
+import asyncio
 import logging
 import os
 import socket
-import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -18,6 +18,8 @@ from mtptune.record.recording import Recording
 from mtptune.record.upstream import Upstream
 
 HEADER_BYTES = 1 << 16  # aiohttp's 8 KB is less than a browser's cookies for localhost can be
+# Encoding a body holds the interpreter's lock, so it waits up to this long for the answer to start; guess.
+HOLD_S = 0.25
 STOP_S = 0.05  # for open requests at the end; aiohttp takes 0 to mean no limit
 
 # These describe one connection, not the message (RFC 9110, 7.6.1).
@@ -26,7 +28,7 @@ _ADDED_TO_REQUESTS = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
 _ADDED_TO_ANSWERS = ("Content-Type", "Date", "Server")
 _NOT_SENT = web.ResponseKey("not_sent", list[str])
 
-# A malformed request gets its 400. The traceback that aiohttp would also print quotes the header, key and all.
+# A malformed request gets its 400. The traceback that aiohttp would print quotes the header, key and all.
 _LOG = logging.getLogger(__name__)
 _LOG.addFilter(lambda entry: not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError)))
 
@@ -71,12 +73,12 @@ class _Relay:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         body = await request.content.read()
-        answered = threading.Event()
         if endpoint := endpoint_of(request.method, request.path):
-            self._recording.add(endpoint, body, answered)
+            self._recording.hold(endpoint, body)
+            asyncio.get_running_loop().call_later(HOLD_S, self._recording.flush)
         try:
             async with await self._ask(request, body) as answer:
-                return await _pass_on(answer, request, answered)
+                return await _pass_on(answer, request, self._recording.flush)
         except (aiohttp.ClientConnectorError, aiohttp.ClientResponseError) as error:
             return self._bad_gateway(error)
         except (aiohttp.ClientError, ConnectionError):
@@ -84,8 +86,6 @@ class _Relay:
             if request.transport:
                 request.transport.close()
             return web.Response()
-        finally:
-            answered.set()
 
     async def _ask(self, request: web.Request, body: bytes) -> aiohttp.ClientResponse:
         headers = _of_the_message(request.headers, "Host", "Expect")
@@ -117,7 +117,7 @@ class _Relay:
 
 
 async def _pass_on(
-    answer: aiohttp.ClientResponse, request: web.Request, answered: threading.Event
+    answer: aiohttp.ClientResponse, request: web.Request, after_chunk: Callable[[], None]
 ) -> web.StreamResponse:
     response = web.StreamResponse(
         status=answer.status, reason=answer.reason, headers=_of_the_message(answer.headers)
@@ -126,7 +126,7 @@ async def _pass_on(
     await response.prepare(request)
     async for chunk in answer.content.iter_any():
         await response.write(chunk)
-        answered.set()
+        after_chunk()
     await response.write_eof()
     return response
 

@@ -1,8 +1,6 @@
 """The file that requests are saved to."""
 
 import os
-import threading
-import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +14,6 @@ from mtptune.record.lines import line_for, starts_a_recording
 
 OWNER_ONLY = 0o600
 HEAD_BYTES = 4096  # many times what a line holds before its body
-# Encoding a body holds the interpreter's lock, so it waits up to this long for the answer to start; guess.
-HOLD_S = 0.25
 
 Outcome = Literal["saved", "not_json", "not_written"]
 
@@ -30,19 +26,23 @@ class Recording:
         self._path = path
         self._warn = warn
         self._file = _open(path)
+        self._held: list[tuple[str, datetime, bytes]] = []
         self._writer = ThreadPoolExecutor(max_workers=1)
 
-    def add(self, endpoint: str, body: bytes, answered: threading.Event) -> None:
-        self._writer.submit(
-            self._save, endpoint, datetime.now(UTC), body, answered, time.monotonic() + HOLD_S
-        )
+    def hold(self, endpoint: str, body: bytes) -> None:
+        """Keep a request's place and time. It costs nothing until `flush`."""
+        self._held.append((endpoint, datetime.now(UTC), body))
+
+    def flush(self) -> None:
+        while self._held:
+            self._writer.submit(self._save, *self._held.pop(0))
 
     def close(self) -> None:
+        self.flush()
         self._writer.shutdown()
         self._file.close()
 
-    def _save(self, endpoint: str, at: datetime, body: bytes, answered: threading.Event, due: float) -> None:
-        answered.wait(max(0.0, due - time.monotonic()))
+    def _save(self, endpoint: str, at: datetime, body: bytes) -> None:
         line = line_for(endpoint, at, body)
         if line is None:
             self._miss("not_json", f"A request to {endpoint} was not saved: its body is not plain JSON.")

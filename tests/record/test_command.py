@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from contextlib import closing, contextmanager
 
@@ -115,7 +114,7 @@ def test_an_earlier_recording_is_kept_and_made_private(path, old):
     path.chmod(0o664)
     with closing(Recording(path, pytest.fail)) as recording:
         assert path.stat().st_mode & 0o777 == 0o600
-        recording.add("/completion", b'{"prompt":"b"}', threading.Event())
+        recording.hold("/completion", b'{"prompt":"b"}')
     *before, last = path.read_text().splitlines()
     assert (before, json.loads(last)["body"]) == (old.splitlines(), {"prompt": "b"})
 
