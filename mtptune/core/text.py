@@ -1,6 +1,9 @@
 """Reading text as editors, shells and Windows really save it."""
 
+import io
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from mtptune.core.errors import InputError
 
@@ -9,11 +12,7 @@ _MAX_BYTES = 64 * MIB  # guess: more than any prompt file or log; only this much
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
-def decode(data: bytes, *, legacy: bool = True) -> str:
-    """Text with plain newlines and no byte order mark or DOS end-of-file mark.
-
-    `legacy` allows cp1252. Turn it off for logs, where one torn character would pass for that.
-    """
+def _encoding(data: bytes, *, legacy: bool) -> str:
     import chardet  # slow to import, and most importers of this module never read a file
 
     encoding = chardet.detect(
@@ -23,8 +22,28 @@ def decode(data: bytes, *, legacy: bool = True) -> str:
         include_encodings=(*_UNICODE, "cp1252") if legacy else _UNICODE,
         no_match_encoding="utf-8",
     )["encoding"]
-    text = data.decode(encoding if encoding and encoding != "ascii" else "utf-8", errors="replace")
+    return encoding if encoding and encoding != "ascii" else "utf-8"
+
+
+def decode(data: bytes, *, legacy: bool = True) -> str:
+    """Text with plain newlines and no byte order mark or DOS end-of-file mark.
+
+    `legacy` allows cp1252. Turn it off for logs, where one torn character would pass for that.
+    """
+    text = data.decode(_encoding(data, legacy=legacy), errors="replace")
     return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def stream_text(file: IO[bytes], sniff_bytes: int) -> Iterator[str]:
+    """What `decode` gives, in pieces. The first `sniff_bytes` of the seekable file decide its encoding."""
+    encoding = _encoding(file.read(sniff_bytes), legacy=True)
+    file.seek(0)
+    with io.TextIOWrapper(file, encoding, errors="replace") as text:
+        piece = text.read(MIB).lstrip("\ufeff")
+        while following := text.read(MIB):
+            yield piece
+            piece = following
+        yield piece.rstrip("\x1a\0")
 
 
 def read_text(path: Path, what: str, *, max_bytes: int = _MAX_BYTES, legacy: bool = True) -> str:

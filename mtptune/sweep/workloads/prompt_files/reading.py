@@ -1,33 +1,35 @@
-"""The user's prompts: plain text, or JSON objects with `prompt` or chat `messages`."""
+"""The distinct requests of a file, a folder or a ZIP, in their order and with their sessions."""
 
-import json
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path, PurePath
 
 from mtptune.core.errors import InputError
-from mtptune.core.findings import Finding
-from mtptune.core.text import read_text
-from mtptune.sweep.workloads.prompt import Prompt, asking
-from mtptune.sweep.workloads.sampling import KEYS, sampling_value
+from mtptune.core.findings import Finding, gravest_first
+from mtptune.core.text import MIB
+from mtptune.sweep.workloads.prompt import Prompt
+from mtptune.sweep.workloads.prompt_files import limits
+from mtptune.sweep.workloads.prompt_files.bodies import read_body
+from mtptune.sweep.workloads.prompt_files.collection import RUN_TURNS, Found, Index, Kept, Marks
+from mtptune.sweep.workloads.prompt_files.entry import Entry, LineError
+from mtptune.sweep.workloads.prompt_files.files import File, Files, open_files
+from mtptune.sweep.workloads.prompt_files.json_values import JSON_START, json_entries, too_long
+from mtptune.sweep.workloads.prompt_files.plain_text import text_entries
+from mtptune.sweep.workloads.prompt_files.remarks import Remark, Remarks
+from mtptune.sweep.workloads.prompt_files.sessions import NONE
+from mtptune.sweep.workloads.prompt_files.table import TABLES, has_prompt_column, table_entries
 
 DEFAULT_WORKLOAD = "prompts"
-MOST_WORKLOADS = 12  # every launch answers each of them; a guess
-
-_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
-_SEPARATOR = re.compile(r"^[ \t]*---[ \t]*$", re.MULTILINE)
-_GAP = re.compile(r"(?:[\s,\ufeff]|(?:#|//|```)[^\n]*)*")  # also comments and code fences
-_DECODER = json.JSONDecoder(strict=False)
-_SHAPE = 'Write each line as {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
+SESSION_WORKLOAD = "sessions"
 
 
 @dataclass(frozen=True)
 class PromptFile:
     prompts: list[Prompt]
     findings: list[Finding]
-    format: str
+    format: str  # in plain words
+    # These count all the distinct requests, even where `prompts` is a sample of them.
     count: int
     with_tools: int
     with_system: int
@@ -35,100 +37,134 @@ class PromptFile:
 
 
 def read_prompts(path: Path) -> PromptFile:
-    """The distinct prompts of a file, in its order."""
-    text = read_text(path, "prompt file")
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file.", "Save the prompts as plain text or JSONL.")
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
-    prompts: dict[str, Prompt] = {}
-    for line, item in _json_items(path, text) if is_json else _text_items(text):
-        try:
-            prompt = replace(_prompt(f"prompt-{len(prompts) + 1}", item), line=line)
-        except InputError as error:
-            raise InputError(f"{path}, line {line}: {error.cause}", error.fix) from error
-        prompts.setdefault(json.dumps(prompt.messages, sort_keys=True), prompt)
-    if not prompts:
-        raise InputError(f"{path} holds no prompts.", "Write one prompt on each line.")
-    if len({prompt.workload for prompt in prompts.values()}) > MOST_WORKLOADS:
-        raise InputError(
-            f"{path} names more than {MOST_WORKLOADS} workloads.",
-            "Give prompts of one kind the same workload.",
+    remarks = Remarks()
+    with open_files(path, remarks) as files:
+        index, kept, is_cut = _survey(files, remarks)
+        findings, count = remarks.findings(), len(index.numbers)
+        if not count:
+            why = "".join(f" {finding.message}" for finding in findings[:1])
+            raise InputError(f"{path} holds no prompts.{why}", "Write one prompt on each line.")
+        numbers = list(kept.found) if kept else index.sample(limits.KEPT_BYTES)
+        kept = kept or _read_again(files, index, numbers)
+    if is_cut:
+        message = f"Only the first {count:,} distinct requests of {path} are read, which is the limit."
+        findings.append(Finding("prompts-cut", "warning", message, "Give the part that matters to you."))
+    if len(numbers) < count:
+        message = (
+            f"{path} is too large to hold, so {len(numbers):,} of its {count:,} requests are kept: an even "
+            f"sample, with sessions in runs of up to {RUN_TURNS} turns."
         )
-    with_system = sum(prompt.messages[0]["role"] == "system" for prompt in prompts.values())
+        findings.append(Finding("prompts-sampled", "note", message))
+    sessions = index.sessions.grouped()
+    formats = "; ".join(index.formats)
     return PromptFile(
-        list(prompts.values()), [], "JSON" if is_json else "text", len(prompts), 0, with_system, 0
+        list(_prompts(numbers, kept, index, sessions)),
+        gravest_first(findings),
+        f"a {files.container} ({formats})" if files.container else formats,
+        count,
+        index.with_tools,
+        index.with_system,
+        len(sessions),
     )
 
 
-def _text_items(text: str) -> Iterator[tuple[int, Any]]:
-    is_separated = _SEPARATOR.search(text)
-    line = 1
-    for part in _SEPARATOR.split(text) if is_separated else text.split("\n"):
-        if part.strip():
-            yield line + part.count("\n", 0, len(part) - len(part.lstrip())), part.strip()
-        line += part.count("\n") if is_separated else 1
+def _survey(files: Files, remarks: Remarks) -> tuple[Index, Kept | None, bool]:
+    """Every request's place in the index, their content if it all fits, and whether some were not read."""
+    index = Index()
+    kept: Kept | None = Kept()
+    is_large = files.size_bytes > limits.WHOLE_BYTES
+    workloads: set[str] = set()
+    for found, marks in _requests(files, remarks):
+        if is_large and len(index.numbers) == limits.MOST_REQUESTS:
+            return index, kept, True
+        if (number := index.add(found.body, marks)) is None:
+            remarks.add(Remark.REPEATED)
+            continue
+        workloads.add(found.body.workload or DEFAULT_WORKLOAD)
+        if len(workloads) > limits.MOST_WORKLOADS:
+            raise InputError(
+                f"{files.path} names more than {limits.MOST_WORKLOADS} workloads.",
+                "Give prompts of one kind the same workload.",
+            )
+        if kept:
+            kept.add(number, found, marks)
+            kept = None if is_large and kept.size_bytes > limits.KEPT_BYTES else kept
+    return index, kept, False
 
 
-def _json_items(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """One value after another, so that JSONL, an array and pretty-printed objects all read alike."""
-    end, line = 0, 1
-    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
-        line += gap[0].count("\n")
+def _read_again(files: Files, index: Index, numbers: list[int]) -> Kept:
+    wanted = {*numbers, *(index.sessions.parents[number] for number in numbers)} - {NONE}
+    kept = Kept()
+    for found, marks in _requests(files, Remarks()):
+        if (number := index.numbers.get(marks.key, NONE)) in wanted:
+            kept.add(number, found, marks)
+            wanted.remove(number)
+            if not wanted:
+                return kept
+    raise InputError(f"{files.path} changed while it was being read.", "Try again.")
+
+
+def _prompts(numbers: list[int], kept: Kept, index: Index, sessions: list[list[int]]) -> Iterator[Prompt]:
+    places = {
+        number: (f"session-{session}", turn)
+        for session, turns in enumerate(sessions, 1)
+        for turn, number in enumerate(turns, 1)
+        if number in kept.found
+    }
+    for number in numbers:
+        found, parent = kept.found[number], index.sessions.parents[number]
+        session, turn = places.get(number, (None, None))
+        yield Prompt(
+            f"prompt-{number + 1}",
+            found.body.workload or (SESSION_WORKLOAD if session else DEFAULT_WORKLOAD),
+            found.body.messages,
+            found.body.sampling,
+            line=found.line,
+            source=found.source,
+            options=found.body.options,
+            session=session,
+            turn=turn,
+            before=() if parent == NONE else kept.found[parent].body.messages,
+        )
+
+
+def _requests(files: Files, remarks: Remarks) -> Iterator[tuple[Found, Marks]]:
+    for file in files.members:
         try:
-            value, end = _DECODER.raw_decode(text, gap.end())
-        except (ValueError, RecursionError) as error:
-            where = getattr(error, "lineno", line)
-            problem = getattr(error, "msg", "too large or too deep")
-            raise InputError(f"{path}, line {where}: not valid JSON ({problem}).", _SHAPE) from error
-        is_chat = isinstance(value, list) and all(isinstance(one, dict) and "role" in one for one in value)
-        if isinstance(value, list) and not (value and is_chat):
-            yield from _elements(text, gap.end() + 1, line, len(value))
-        else:
-            yield line, value
-        line += text.count("\n", gap.end(), end)
+            yield from _of_file(file, remarks, is_alone=not files.container)
+        except InputError as error:
+            if not files.container:
+                gap = "," if isinstance(error, LineError) else ":"
+                raise InputError(f"{files.path}{gap} {error.cause}", error.fix) from error
+            remarks.place = file.name
+            remarks.add(Remark.FILES, f"{file.name} ({error.cause.rstrip('.')})")
 
 
-def _elements(text: str, end: int, line: int, count: int) -> Iterator[tuple[int, Any]]:
-    """Of an array that is known to be sound, and whose bracket ends at `end`."""
-    for _ in range(count):
-        gap = _GAP.match(text, end)
-        assert gap is not None
-        item, end = _DECODER.raw_decode(text, gap.end())
-        yield line + gap[0].count("\n"), item
-        line += text.count("\n", gap.start(), end)
+def _of_file(file: File, remarks: Remarks, *, is_alone: bool) -> Iterator[tuple[Found, Marks]]:
+    remarks.place = file.name
+    for entry in _entries(file, remarks, is_alone=is_alone):
+        remarks.place = f"{file.name}, line {entry.line}"
+        if isinstance(entry.value, str) and len(entry.value) > limits.MOST_REQUEST_CHARS:
+            raise too_long(entry.line)
+        try:
+            if body := read_body(entry, remarks):
+                yield Found(body, None if is_alone else file.name, entry.line), Marks.of(body)
+        except InputError as error:
+            raise LineError(entry.line, error.cause, error.fix) from error
+        remarks.place = file.name
 
 
-def _prompt(name: str, item: Any) -> Prompt:
-    if isinstance(item, str | list):
-        item = {"prompt" if isinstance(item, str) else "messages": item}
-    fields = {key.strip().lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
-    if isinstance(text := fields.get("prompt"), str) and text.strip():
-        messages = asking(text.strip())
-    elif isinstance(fields.get("messages"), list):
-        messages = _conversation(fields["messages"])
-    else:
-        raise InputError('there is no "prompt" or "messages" with text in it.', _SHAPE)
-    sampling = {key: sampling_value(key, fields[key]) for key in KEYS if fields.get(key) is not None}
-    workload = " ".join(str(fields.get("workload") or "").split()) or DEFAULT_WORKLOAD
-    return Prompt(name, workload, messages, sampling)
-
-
-def _conversation(messages: list[Any]) -> tuple[dict[str, Any], ...]:
-    turns = [_turn(message) for message in messages]
-    while turns and turns[-1]["role"] == "assistant":
-        turns.pop()  # a saved chat ends with the answer, which is what the model is to write
-    if not turns:
-        raise InputError("the messages ask nothing.", _SHAPE)
-    return tuple(turns)
-
-
-def _turn(message: Any) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise InputError('a message has no "role".', _SHAPE)
-    content = message.get("content")
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
-        content = "\n".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
-    if not isinstance(content, str) and not message.get("tool_calls"):
-        raise InputError("a message's content is not text.", "Leave out images and sound.")
-    return message | {"role": message["role"].lower(), "content": content or ""}
+def _entries(file: File, remarks: Remarks, *, is_alone: bool) -> Iterator[Entry]:
+    pieces, suffix = file.text(), PurePath(file.name).suffix.lower()
+    first = next(pieces)
+    if suffix in (".json", ".jsonl", ".ndjson") or JSON_START.match(first):
+        return json_entries(chain([first], pieces))
+    if file.size_bytes > limits.WHOLE_BYTES:
+        raise InputError(
+            f"it is larger than {limits.WHOLE_BYTES / MIB:g} MiB, the limit for text and tables.",
+            "Give a part of it, or save it as JSONL.",
+        )
+    text = "".join([first, *pieces])
+    if suffix in TABLES or (suffix in ("", ".txt") and has_prompt_column(text)):
+        return table_entries(text, remarks)
+    return text_entries(text, suffix, remarks, is_alone=is_alone)
