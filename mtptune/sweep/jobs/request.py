@@ -29,7 +29,7 @@ from mtptune.sweep.workloads.prompt_sets import (
 )
 
 LONGEST_CHARS_PER_TOKEN = 8  # twice the usual, so that no prompt that fits is refused
-SHORTEST_CHARS_PER_TOKEN = 2.2  # of code in a small vocabulary, so that a made-up turn fits
+SHORTEST_CHARS_PER_TOKEN = 1.5  # of code in a small vocabulary, so that a made-up turn fits
 SHORTEST_TURN_CHARS, LONGEST_TURN_CHARS = 600, 4000  # the longer is about a thousand tokens, as in real use
 
 
@@ -129,9 +129,7 @@ class Request:
         has_sessions = not set(SESSIONS).isdisjoint(self._built_in())
         depth = max(self.depths, default=suited_depth(context_tokens) * has_sessions)
         added = (
-            math.ceil(TURNS * SHORTEST_TURN_CHARS / SHORTEST_CHARS_PER_TOKEN)
-            if has_sessions
-            else LEAST_PROMPT_TOKENS
+            math.ceil(TURNS * SHORTEST_TURN_CHARS / CHARS_PER_TOKEN) if has_sessions else LEAST_PROMPT_TOKENS
         )
         if depth and (needed := depth + added + self.tokens) > context_tokens:
             raise InputError(

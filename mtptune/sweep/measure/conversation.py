@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from mtptune.launch.server.client import Client, Rendered
@@ -61,12 +62,22 @@ class Conversation:
         if self._held is None or _opening_key(opening) not in map(
             _opening_key, (self._held, _opening(self._held))
         ):
-            self.send(opening, 1)
+            if prompt.before:
+                self.send(opening, 1)
+            else:
+                self._fill(opening, prompt)
         if prompt.is_interrupted:
             self.client.converse({"messages": _SIDE_REQUEST}, max_tokens=1, stall_s=self.stall_s(0))
         earlier, now = self.rendered(opening).tokens, self.rendered(prompt).tokens
-        shared = next((n for n, (a, b) in enumerate(zip(earlier, now, strict=False)) if a != b), len(earlier))
-        return {"earlier_tokens": len(earlier), "shared_tokens": shared}
+        return {"earlier_tokens": len(earlier), "shared_tokens": _shared(earlier, now)}
+
+    def _fill(self, opening: Prompt, prompt: Prompt) -> None:
+        """Only as far as `prompt` goes the same way, since a recurrent model can go back only a few tokens."""
+        first, second = (self.client.render(self._messages(p), _options(p)).tokens for p in (opening, prompt))
+        if tokens := first[: _shared(first, second)]:
+            stall_s = self.stall_s(len(tokens))
+            self.client.complete(tokens, max_tokens=1, sampling=GREEDY, stall_s=stall_s, reuses_cache=True)
+        self._held = opening
 
     def send(self, prompt: Prompt, max_tokens: int, **drafting: Any) -> Completion:
         request = {**self.sampling(prompt), **_options(prompt), "messages": self._messages(prompt)}
@@ -116,6 +127,10 @@ class Conversation:
 def is_chat(prompt: Prompt) -> bool:
     """Others are sent as tokens, which are then the same for every engine."""
     return prompt.reuses_cache or bool(prompt.options)
+
+
+def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def _options(prompt: Prompt) -> dict[str, Any]:
