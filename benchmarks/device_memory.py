@@ -98,7 +98,7 @@ def measure(args, stack):
             process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             stack.callback(process.kill)
         time.sleep(1)
-        devices, extra = 2, ("--rpc", ",".join(f"{LOOPBACK}:{port}" for port in ports))
+        devices, extra = 2, ("--rpc", ",".join(f"{LOOPBACK}:{port}" for port in ports), "--no-mmap")
     folder = args.logs or Path(stack.enter_context(tempfile.TemporaryDirectory()))
     folder.mkdir(parents=True, exist_ok=True)
     RESULTS.mkdir(parents=True, exist_ok=True)
@@ -117,7 +117,12 @@ def measure(args, stack):
         )
         path.unlink()
         if found:
-            about = {"dialect": engine.caps.dialect, "version": engine.version, "cards": devices}
+            about = {
+                "dialect": engine.caps.dialect,
+                "version": engine.version,
+                "cards": devices,
+                "rpc": bool(args.rpc_server),
+            }
             with out.open("a") as file:
                 file.write(json.dumps(about | case | {"devices": found}) + "\n")
 
@@ -130,10 +135,10 @@ def stored(path):
 
 
 def predicted(row):
+    """An --rpc device is not sent large batches for the weights in RAM."""
+    settings = Settings(**row["settings"], extra=["--no-op-offload"] * row.get("rpc", False))
     model, cards = from_parts(*blank.blank_parts(**row["shape"])), machine(vram_gib=[80] * row["cards"])
-    memory = estimate_memory(
-        Candidate(Setup(of_dialect(row["dialect"]), model, cards), Settings(**row["settings"]))
-    )
+    memory = estimate_memory(Candidate(Setup(of_dialect(row["dialect"]), model, cards), settings))
     return memory.devices
 
 

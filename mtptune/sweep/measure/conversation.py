@@ -72,7 +72,7 @@ class Conversation:
         return {"earlier_tokens": len(earlier), "shared_tokens": _shared(earlier, now)}
 
     def _fill(self, opening: Prompt, prompt: Prompt) -> None:
-        """Only as far as `prompt` goes the same way, since a recurrent model can go back only a few tokens."""
+        """Only as far as `prompt` goes the same way, since a recurrent model can hardly go back."""
         first, second = (self.client.render(self._messages(p), _options(p)).tokens for p in (opening, prompt))
         if tokens := first[: _shared(first, second)]:
             stall_s = self.stall_s(len(tokens))
