@@ -67,6 +67,8 @@ def cases(devices, *, small):
                 if "spec" not in change:
                     continue
                 change = {key: value for key, value in change.items() if key != "cpu_moe"}
+            if small and change.get("ubatch") == 2048:
+                change = change | {"ubatch": 1024}
             split = {"tensor_split": SPLITS[number % len(SPLITS)]} if devices > 1 else {}
             settings = {"ctx": 8192, "slots": 1, "gpu_layers": 99, "flash_attn": True} | split | change
             yield {"model": name, "shape": shape, "settings": settings}
@@ -98,7 +100,14 @@ def measure(args, stack):
             process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             stack.callback(process.kill)
         time.sleep(1)
-        devices, extra = 2, ("--rpc", ",".join(f"{LOOPBACK}:{port}" for port in ports), "--no-mmap")
+        devices, extra = (
+            2,
+            (
+                "--rpc",
+                ",".join(f"{LOOPBACK}:{port}" for port in ports),
+            ),
+        )
+        devices += engine.caps.family == "ik"  # it counts the CPU as a last device, with no share
     folder = args.logs or Path(stack.enter_context(tempfile.TemporaryDirectory()))
     folder.mkdir(parents=True, exist_ok=True)
     RESULTS.mkdir(parents=True, exist_ok=True)
@@ -135,20 +144,23 @@ def stored(path):
 
 
 def predicted(row):
-    """An --rpc device is not sent large batches for the weights in RAM."""
-    settings = Settings(**row["settings"], extra=["--no-op-offload"] * row.get("rpc", False))
+    settings = Settings(**row["settings"])
     model, cards = from_parts(*blank.blank_parts(**row["shape"])), machine(vram_gib=[80] * row["cards"])
     memory = estimate_memory(Candidate(Setup(of_dialect(row["dialect"]), model, cards), settings))
     return memory.devices
 
 
 def errors(path):
-    """For each device of each case: the rule's total less the engine's, and the engine's, in MiB."""
-    return [
-        (ours.total_mib - sum(theirs.values()), sum(theirs.values()))
-        for row in stored(path)
-        for ours, theirs in zip(predicted(row), row["devices"], strict=False)
-    ]
+    """For each device of each case: the rule's total less the engine's, and the engine's, in MiB.
+
+    Work is scheduled on an --rpc device unlike on a GPU, so there the compute buffers are left out.
+    """
+    found = []
+    for row in stored(path):
+        for ours, theirs in zip(predicted(row), row["devices"], strict=False):
+            parts = [part for part in theirs if part != "compute_mib" or not row.get("rpc")]
+            found.append((sum(getattr(ours, p) - theirs[p] for p in parts), sum(theirs[p] for p in parts)))
+    return found
 
 
 def is_close(error_mib, total_mib):

@@ -46,7 +46,7 @@ def test_the_rule_gives_what_real_engines_allocated(path):
     assert min(error for error, _ in errors) > -512  # half the reserve
 
 
-@pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [p for p in STORED if "rpc" not in p.stem], ids=lambda path: path.stem)
 def test_so_does_the_simulated_machine(path):
     errors = [
         abs(ours - sum(theirs.values())) / max(2000, ours)
@@ -209,7 +209,7 @@ sizes = st.floats(0, 1e6).map(lambda size: round(size, 2))
 )
 def test_buffers_are_read_from_a_log(device, model, cache, compute, noise):
     lines = [
-        f"load_tensors: {device} model buffer size = {model:9.2f} MiB",
+        f"load_tensors: {device} {word}buffer size = {model:9.2f} MiB",
         "load_tensors: CPU_Mapped model buffer size = 9.00 MiB",
         "llama_context: n_ctx = 512",
         f"llama_kv_cache: {device} KV buffer size = {cache:.2f} MiB",

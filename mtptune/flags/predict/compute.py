@@ -36,11 +36,13 @@ def _compute(c: Candidate, layers: Sequence[int]) -> dict[int, float]:
         else (layout.cards[n] for n in layers if n in layout.cards)
     )
     sizes: dict[int, float] = dict.fromkeys(working, step + kept)
+    if working and c.traits.converts_mask and c.run.flash_attn:
+        sizes[min(working)] = max(step + kept, 0.75 * step + 6 * tokens * (c.run.ctx or 0))
     # A large batch goes to the first card even for weights in RAM, which are copied there one at a time.
     if in_ram := [
         t.size_bytes for t in placement.host if t.layer in layers and "--no-op-offload" not in c.extra
     ]:
-        sizes[0] = kept + max(step, max(in_ram) + step / 2)
+        sizes[0] = max(sizes.get(0, 0), kept + max(step, max(in_ram) + step / 2))
     if (card := layout.cards.get(model.n_blocks)) is None:
         card, logits = 0, logits + (model.output_tensor.size_bytes if model.output_tensor else 0)
     sizes[card] = max(sizes.get(card, 0), logits)

@@ -61,6 +61,7 @@ class Dialect:
 
     # Memory
     reserves_all_logits: bool = False  # for a whole micro-batch, not only for the tokens that are verified
+    converts_mask: bool = False  # the first card holds the attention mask in f32 as well as f16
     deals_by_size: bool = False  # layers go to cards by their bytes, not by their number
     fits_unasked: bool = True  # it changes an unset placement or context to suit the free VRAM
     shares_cache: bool = True  # slots may draw on one pool
@@ -213,6 +214,7 @@ _MAINLINE_9222 = replace(
     idle_drafters=("eagle3",),
     runs_one_mtp_block=True,
     loads_idle_mtp_head=True,
+    converts_mask=True,
     reserves_all_logits=True,
 )
 

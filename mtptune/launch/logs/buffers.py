@@ -7,7 +7,7 @@ from mtptune.flags.cards import Buffers
 from mtptune.launch.logs.text import DECIMAL, INTEGER, clean, number
 
 _DEVICE = r"((?!CPU|AMX)[A-Za-z]+\d*(?:\[[^\]\s]{1,80}\]|_Split)?)"
-_LINE = re.compile(rf": {_DEVICE} (?:([\w -]{{1,20}}?) )?(?:buffer(?: size)?|size) = {DECIMAL} Mi?B")
+_LINE = re.compile(rf": {_DEVICE} (?:([\w -]{{1,20}}?) )??(?:buffer(?: size)?|size) = {DECIMAL} Mi?B")
 _NEW_CONTEXT = re.compile(rf": n_ctx = {INTEGER}")
 
 
