@@ -327,6 +327,7 @@ def test_a_tables_other_columns_are_used_or_named(tmp_path):
         ("p.txt", "Name a river.\nname a town", ["Name a river.", "name a town"], set()),
         ("p.txt", "prompt\tworkload\none\tx", ["one"], set()),
         ("p.csv", "prompt\none, two", ["one, two"], set()),
+        ("p.csv", "```csv\nprompt\none\n```", ["one"], {"rows"}),
         ("p.csv", 'Name a river.\n"One, two."', ["Name a river.", "One, two."], {"no-header"}),
     ],
 )

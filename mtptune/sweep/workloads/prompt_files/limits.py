@@ -11,4 +11,4 @@ MOST_WORKLOADS = 12  # every launch answers each of them; a guess
 WHOLE_BYTES = 64 * MIB
 # For larger input. With the reader's own needs, these two keep the process under 300 MB.
 KEPT_BYTES = 64 * MIB
-MOST_REQUESTS = 500_000
+MOST_REQUESTS = 300_000  # the index takes about 400 bytes for each

@@ -49,7 +49,7 @@ def table_entries(text: str, remarks: Remarks) -> Iterator[Entry]:
         if any(cells[len(header.names) :]):
             raise LineError(line, "the row has more cells than the header.", _QUOTE_FIX)
         row = {key: cells[at] for key, at in used.items() if at < len(cells) and cells[at]}
-        if not row.keys() & {"prompt", "instruction"} or _names(cells) == header.names:
+        if not row.keys() & {"prompt", "instruction"} or _names(cells) in (header.names, ["```"]):
             remarks.add(Remark.ROWS, f"line {line}")
         else:
             numbers = {key: row[key].replace(",", ".") for key in KEYS if key in row}  # a decimal comma
