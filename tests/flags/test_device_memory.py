@@ -205,9 +205,14 @@ sizes = st.floats(0, 1e6).map(lambda size: round(size, 2))
 
 
 @given(
-    st.sampled_from(["CUDA0", "Vulkan1", "RPC[127.0.0.1:50052]"]), sizes, sizes, sizes, st.text(max_size=40)
+    st.sampled_from(["CUDA0", "Vulkan1", "RPC[127.0.0.1:50052]"]),
+    sizes,
+    sizes,
+    sizes,
+    st.text(max_size=40),
+    st.sampled_from(["model ", ""]),
 )
-def test_buffers_are_read_from_a_log(device, model, cache, compute, noise):
+def test_buffers_are_read_from_a_log(device, model, cache, compute, noise, word):
     lines = [
         f"load_tensors: {device} {word}buffer size = {model:9.2f} MiB",
         "load_tensors: CPU_Mapped model buffer size = 9.00 MiB",

@@ -1,0 +1,1 @@
+"""Working out what any speculation would have done, from answers that were recorded once."""
