@@ -104,7 +104,7 @@ def test_the_agent_reads_valid_python_and_edits_text_that_is_there():
         for name, given in calls([asked]):
             if name == "read_file":
                 files[given["path"]] = text = result["content"]
-                if given["path"].endswith(".py") and "Now answer" not in text:
+                if given["path"].endswith(".py") and "Explain in detail" not in text:
                     ast.parse(text)
             elif name == "edit_file":
                 assert files[given["path"]].count(given["old"]) == 1
@@ -163,4 +163,4 @@ def test_the_agents_tasks_rotate_and_use_the_written_functions():
 def test_the_text_is_the_same_everywhere():
     """A resumed run pairs new samples with stored ones, so both must come from one text."""
     made = [(system(kind), history(kind, 30_000), session(kind, 0), session(kind, 41)) for kind in SESSIONS]
-    assert hashlib.sha256(json.dumps(made).encode()).hexdigest()[:16] == "77927f9fe703dcbc"
+    assert hashlib.sha256(json.dumps(made).encode()).hexdigest()[:16] == "b60f1f50654269aa"

@@ -131,21 +131,17 @@ def _reply(p: Project, index: int, task: int, chars: int) -> Messages:
     return (*edit, done) if size_chars(edit) + 2 * _CALL_CHARS < chars else (done,)
 
 
-def _reminded(result: str, request: str) -> str:
-    """Agents add such notes to results. Without one, a small model forgets what it was asked."""
-    return f"{result}\n\nNow answer the user: {request}"
-
-
 def _edit(p: Project, index: int, chars: int) -> Messages:
+    """The user quotes the function. Asked straight after `read_file`, SmolLM2 only repeats that call."""
     change = _rename(index)
     request = p.expand(f"Rename `{change.old}` to `{change.new}`. <edit task>")
-    code = f"```{change.language.lower()}\n{change.code}\n```"
-    asked = user(f"Open {change.path}. {request}")
-    read = _call(p, "read_file", _reminded(code, request), path=change.path)
-    room = chars - size_chars((asked, *read))
-    if room < -100:
-        return (user(f"{code}\n\n{request}"),)
-    return asked, *_look_around(p, room), *read
+    end = user(f"Edit this code.\n\n```{change.language.lower()}\n{change.code}\n```\n\n{request}")
+    asked, remark = user(p.expand("<complaint> <Where|How> is it used?")), assistant(p.remarks(1))
+    room = chars - size_chars((asked, remark, end))
+    if room < -_CALL_CHARS / 4:
+        return (end,)
+    read = _call(p, "read_file", change.code, path=change.path) if room > len(change.code) else ()
+    return asked, *_look_around(p, room - size_chars(read)), *read, remark, end
 
 
 def _look_around(p: Project, chars: int) -> Messages:
@@ -165,16 +161,14 @@ def _new_code(p: Project, index: int, chars: int) -> Messages:
 
 
 def _explain(p: Project, task: int, chars: int) -> Messages:
-    if task == _EXPLAIN_LOG:
-        request = p.expand("<log task>")
-        asked = user(p.expand("<Run|Rerun> the <n> tests and <explain|go through> the result."))
-    else:
-        request = p.expand("<file task>")
-        asked = user(p.expand("<Read|Open> <path> and <explain it|walk me through it>."))
-    room = chars - size_chars((asked,)) - len(_reminded("", request)) - 30
-    if task == _EXPLAIN_LOG:
-        return asked, *_run_tests(p, _reminded(p.failing_log(room), request))
-    return asked, *_call(p, "read_file", _reminded(p.module(room), request), path=p.fixed["path"])
+    """The task comes after the result, as agents' reminders do: a small model heeds only the last words."""
+    is_log = task == _EXPLAIN_LOG
+    asked = user(p.expand("<Run|Rerun> the <n> tests." if is_log else "<Read|Open> <path>."))
+    request = p.expand("\n\n<log task>" if is_log else "\n\n<file task>")
+    room = chars - size_chars((asked, user(request), user(p.fixed["path"])))
+    if is_log:
+        return asked, *_run_tests(p, p.failing_log(room) + request)
+    return asked, *_call(p, "read_file", p.module(room) + request, path=p.fixed["path"])
 
 
 def turn(index: int, task: int, chars: int, is_first: bool) -> Messages:

@@ -61,11 +61,8 @@ def closing(number: int, chars: int) -> Messages:
 
 def turn(index: int, task: int, chars: int, is_first: bool) -> Messages:
     c = _composer(f"chat {index} {task}", -1 - index)
-    ask, before = (("rewrite", "plan", "summarise", "write")[(task - back) % 4] for back in (0, 1))
-    reply: Messages = ()
-    if not is_first:
-        rule = {"write": "letter", "summarise": "fact", "rewrite": "letter"}.get(before)
-        reply = (assistant(_prose(c, rule, chars // 6) if rule else _steps(c, chars // 6)),)
+    ask = ("rewrite", "plan", "summarise", "write")[task]
+    reply = () if is_first else (assistant(_prose(c, "advice", chars // 6)),)
     opening, request = c.fill("<pasting>"), c.fill(f"<{ask} task>")
     room = chars - size_chars(reply) - len(opening) - len(request)
     if ask != "rewrite":

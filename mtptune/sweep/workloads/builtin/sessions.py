@@ -69,7 +69,7 @@ def as_plain_text(messages: Messages) -> Messages:
 
 def _plain(message: Message) -> Message:
     if message["role"] == "tool":
-        return user(f"Result:\n{message['content']}")
+        return user(message["content"])
     if calls := message.get("tool_calls"):
         lines = (f"{call['function']['name']} {call['function']['arguments']}" for call in calls)
         return assistant("\n".join(filter(None, (message.get("content"), *lines))))
