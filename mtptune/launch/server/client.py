@@ -67,7 +67,7 @@ class Client:
             return False
 
     def props(self) -> dict[str, Any]:
-        return self._ask("/props")
+        return self.ask("/props")
 
     def context_size(self) -> int | None:
         """The tokens that one request may fill."""
@@ -87,7 +87,7 @@ class Client:
     ) -> Rendered:
         """`options` are the rest of a chat request. Without a template, the messages' bare text is used."""
         try:
-            text = self._ask("/apply-template", {"messages": list(messages), **options}).get("prompt")
+            text = self.ask("/apply-template", {"messages": list(messages), **options}).get("prompt")
         except ServerError as error:
             if error.failure.kind != "request_error" or not _NO_TEMPLATE.search(error.cause):
                 raise
@@ -102,9 +102,9 @@ class Client:
     def chat(self, body: Mapping[str, Any], stall_s: float = STALL_S) -> None:
         """Ask as a chat program does, and check only that a whole reply comes."""
         path = _CHAT
-        with self._open(path, body, stall_s) as response:
+        with self.open(path, body, stall_s) as response:
             if body.get("stream"):
-                replies = list(self._events(response, stall_s))
+                replies = list(self.events(response, stall_s))
             else:
                 replies = [self._object(b"".join(self._chunks(response)), path)]
         if not any(reply.get("choices") for reply in replies):
@@ -140,8 +140,8 @@ class Client:
         pieces: list[str] = []
         first = None
         started = time.perf_counter()
-        with self._open("/completion", body, stall_s) as response:
-            for event in self._events(response, stall_s):
+        with self.open("/completion", body, stall_s) as response:
+            for event in self.events(response, stall_s):
                 if "prompt_progress" in event and not event.get("stop") and not event.get("content"):
                     continue
                 now_ms = 1000 * (time.perf_counter() - started)
@@ -167,8 +167,8 @@ class Client:
         last: dict[str, Any] = {}
         first_ms = now_ms = None
         started = time.perf_counter()
-        with self._open(_CHAT, body, stall_s) as response:
-            for event in self._events(response, stall_s):
+        with self.open(_CHAT, body, stall_s) as response:
+            for event in self.events(response, stall_s):
                 now_ms = 1000 * (time.perf_counter() - started)
                 last |= {key: event[key] for key in ("timings", "usage") if event.get(key)}
                 if piece := chat_text(event):
@@ -185,17 +185,17 @@ class Client:
         return completion
 
     def _tokenize(self, text: str, *, add_special: bool) -> list[int]:
-        tokens = self._ask("/tokenize", {"content": text, "add_special": add_special}).get("tokens")
+        tokens = self.ask("/tokenize", {"content": text, "add_special": add_special}).get("tokens")
         if not isinstance(tokens, list) or not all(isinstance(token, int) for token in tokens):
             raise self._strange("/tokenize")
         return tokens
 
-    def _ask(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        with self._open(path, body, ANSWER_S) as response:
+    def ask(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        with self.open(path, body, ANSWER_S) as response:
             return self._object(b"".join(self._chunks(response)), path)
 
     @contextmanager
-    def _open(self, path: str, body: Mapping[str, Any] | None, silence_s: float) -> Iterator[httpx2.Response]:
+    def open(self, path: str, body: Mapping[str, Any] | None, silence_s: float) -> Iterator[httpx2.Response]:
         try:
             with self._http.stream(
                 "GET" if body is None else "POST",
@@ -221,7 +221,7 @@ class Client:
                 raise self._strange(response.url.path)
             yield chunk
 
-    def _events(self, response: httpx2.Response, stall_s: float) -> Iterator[dict[str, Any]]:
+    def events(self, response: httpx2.Response, stall_s: float) -> Iterator[dict[str, Any]]:
         """Lines are cut as bytes, since the text may hold characters that Unicode counts as line breaks."""
         rest = b""
         heard = time.monotonic()
