@@ -25,6 +25,8 @@ _JUNE_FLAGS = {
     "suffix_corpus": "--suffix-corpus",
 }
 STAGE_KEYS = frozenset({*_JUNE_FLAGS, "heads", "mtp_heads", "cross_ctx", "dflash_cross_ctx"})
+# The lookups that `ngram_match` and `ngram_len` reach.
+MATCHING_KINDS = tuple(kind for kind in KINDS if "ngram_size_n" in kind.option_flags)
 
 
 @dataclass
@@ -102,7 +104,8 @@ def main_stage(stages: list[Stage]) -> Stage:
 def stage_holding(setting: str, stages: list[Stage]) -> Stage | None:
     needs, main = TABLE[setting].needs, main_stage(stages)
     if "ngram" in needs:
-        return next((stage for stage in stages if stage.row is NGRAM), None)
+        matching = [stage for stage in stages if stage.row in MATCHING_KINDS]
+        return min(matching, key=lambda stage: stage.row is not NGRAM, default=None)
     return main if main.uses_model or "drafter" not in needs else None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.roles import DRAFT_FILE_FLAGS
+from mtptune.flags.commands.speculation_flags import MATCHING_KINDS
 from mtptune.flags.drafter_match import drafter_problem, format_problem
 from mtptune.flags.predict.memory import mtp_output_copy_bytes
 from mtptune.flags.predict.speculation import break_even_acceptance
@@ -82,7 +83,8 @@ def _no_drafter(c: Candidate) -> str | None:
 
 @idle_when(*needing("ngram"))
 def _no_ngram(c: Candidate) -> str | None:
-    return "spec does not include ngram" if c.settings.stages and NGRAM not in c.settings.drafters else None
+    kinds = c.settings.drafters
+    return "spec does not include ngram" if kinds and not any(k in MATCHING_KINDS for k in kinds) else None
 
 
 @idle_when("draft_len")

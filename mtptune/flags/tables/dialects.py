@@ -7,6 +7,21 @@ from typing import Any, Literal
 ON, OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
 
 
+@dataclass(frozen=True)
+class NgramMod:
+    """The defaults of ngram-mod, in tokens, and when it empties its table."""
+
+    match: int = 24
+    longest: int = 64
+    shortest: int = 48
+    poor_share: float = 0.25  # a draft is poor if less of it is accepted
+    poor_drafts: int = 5  # in a row
+    counts_across_requests: bool = True
+
+
+_PATIENT_NGRAM_MOD = NgramMod()
+
+
 @dataclass(frozen=True, eq=False)
 class Dialect:
     """A trait's default is what recent mainline does."""
@@ -58,6 +73,14 @@ class Dialect:
     snapshots_longest_stage: bool = False  # else for the drafts of the stage that uses a model
     dflash_archs: tuple[str, ...] = ("dflash",)  # of the ordinary DFlash drafters that it loads
     requantises_output_of: frozenset[str] = frozenset()  # architectures, for `mtp_output_type`
+
+    # How drafts are made, as far as a replay of them must know
+    ignores_threshold: tuple[str, ...] = ()  # kinds that draft to full length whatever `draft_p_min` is
+    drafter_repeats_passes: bool = True  # it reads every batch that the model does; else only what it lacks
+    cuts_at_longest_stage: bool = False  # a lookup's `n_max` cuts its drafts, and any stage's may lift that
+    ngram_mod: NgramMod = _PATIENT_NGRAM_MOD
+    ngram_cache_rereads: bool = True  # each prompt; else it learns only past the longest text so far
+    ngram_map_shrinks: bool = True  # it forgets what lay past the end of a shorter prompt
 
     # Memory
     reserves_all_logits: bool = False  # for a whole micro-batch, not only for the tokens that are verified
@@ -160,6 +183,12 @@ _IK = Dialect(
     snapshots_longest_stage=True,
     dflash_archs=("dflash-draft",),
     requantises_output_of=_QWEN,
+    ignores_threshold=("draft", "dflash", "dspark"),  # a draft model's top token always has probability 1
+    drafter_repeats_passes=False,
+    cuts_at_longest_stage=True,
+    ngram_mod=NgramMod(12, 16, 0, poor_share=0.5, poor_drafts=3, counts_across_requests=False),
+    ngram_cache_rereads=False,
+    ngram_map_shrinks=False,
     reserves_all_logits=True,
     deals_by_size=True,
 )  # fmt: skip
@@ -214,6 +243,9 @@ _MAINLINE_9222 = replace(
     idle_drafters=("eagle3",),
     runs_one_mtp_block=True,
     loads_idle_mtp_head=True,
+    ngram_mod=NgramMod(poor_share=0.5, poor_drafts=3),
+    ngram_cache_rereads=False,
+    ngram_map_shrinks=False,
     converts_mask=True,
     reserves_all_logits=True,
 )

@@ -1,0 +1,88 @@
+"""A drafter with weights: how far it drafts, and what it computes to do so."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from mtptune.flags.tables.dialects import Dialect
+from mtptune.flags.tables.drafters import MTP, DrafterKind
+from mtptune.sweep.replay.recording import Guesses, Recording
+
+_ENDLESS = 1 << 30
+_KEPT_RUNS = 1024  # 8 answers, 16 thresholds and several drafters
+
+
+class ModelStage:
+    """After a miss the drafter's own text is unknown, so the answer's next positions stand in for it."""
+
+    def __init__(
+        self, kind: DrafterKind, dialect: Dialect, length: int, p_min: float, block: int | None
+    ) -> None:
+        self.length, self.block = min(length, block or length), block
+        self.p_min = 0 if kind.name in dialect.ignores_threshold else p_min
+        self.keeps_first = kind is MTP and dialect.keeps_first_mtp_token
+        # A block drafter only stores what the model has computed, which takes no pass of its own.
+        self.repeats_passes = dialect.drafter_repeats_passes and not block
+        self.reads_accepted = kind is MTP and not dialect.drafter_repeats_passes
+        self.catches_up = not (dialect.drafter_repeats_passes or self.reads_accepted or block)
+        self.minds_room = dialect.drafter_repeats_passes and kind is not MTP
+        self.last: Recording | None = None
+        self.held = 0  # tokens of the text in its cache
+
+    def begin(self, recording: Recording, guesses: Guesses, passes: Counter[int]) -> None:
+        self.right, self.sure = _right_runs(guesses), _sure_runs(guesses, self.p_min)
+        self.passes, self.prompt_len, self.has_first = passes, len(recording.prompt), False
+        if self.catches_up:
+            shared = min(self.held, _shared_tokens(self.last, recording)) if self.last else 0
+            self.held, self.last = max(shared, recording.cached_tokens), recording
+
+    def draft(self, done: int, room: int) -> tuple[int, int]:
+        """The length of the draft after `done` tokens of the answer, and how much of it is right."""
+        longest = min(self.length, room) if self.minds_room else self.length
+        length = min(longest, self.sure[done])
+        steps = min(longest, length + 1)  # the unsure token had to be computed too
+        length = length or self.keeps_first
+        right = min(length, self.right[done])
+        if self.block:
+            self.passes[self.block] += 1
+        elif steps > self.has_first:
+            self.passes[1] += steps - self.has_first
+        if self.catches_up:
+            seen = self.prompt_len + done
+            if seen - 1 > self.held:
+                self.passes[seen - 1 - self.held] += 1
+            self.held = seen + min(right, length - 1)
+        return length, right
+
+    def follow(self, drafted: int, accepted: int) -> None:
+        """The model has made a pass, whichever stage drafted for it."""
+        if self.repeats_passes:
+            self.passes[drafted + 1] += 1
+        elif self.reads_accepted:
+            self.passes[accepted + 1] += 1
+            self.has_first = True  # that pass also gives the first token of the next draft
+
+
+def _runs(flags: Iterable[bool], past_end: int) -> Sequence[int]:
+    """From the flags in reverse, how many in a row are true from each position on."""
+    return list(accumulate(flags, lambda run, flag: run + 1 if flag else 0, initial=past_end))[::-1]
+
+
+@lru_cache(_KEPT_RUNS)
+def _right_runs(guesses: Guesses) -> Sequence[int]:
+    return _runs(reversed(guesses.is_right), 0)
+
+
+@lru_cache(_KEPT_RUNS)
+def _sure_runs(guesses: Guesses, p_min: float) -> Sequence[int]:
+    return _runs((p >= p_min for p in reversed(guesses.sureness)), 0 if p_min else _ENDLESS)
+
+
+@lru_cache(_KEPT_RUNS)
+def _shared_tokens(last: Recording, recording: Recording) -> int:
+    before = [*last.prompt, *last.answer][: len(recording.prompt)]
+    differs = np.not_equal(before, recording.prompt[: len(before)])
+    return int(differs.argmax()) if differs.any() else len(before)

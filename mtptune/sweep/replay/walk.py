@@ -1,0 +1,132 @@
+"""Walking recorded answers as a server would: draft, accept what is right and one token more, and count."""
+
+from collections.abc import Sequence
+
+from mtptune.flags.commands.speculation_flags import MATCHING_KINDS, Stage, is_option_flag, stage_holding
+from mtptune.flags.tables.catalogue import canonical
+from mtptune.flags.tables.dialects import Dialect
+from mtptune.flags.tables.drafters import kind_named
+from mtptune.flags.tables.settings import STAGE_SETTINGS, TABLE, Settings
+from mtptune.sweep.replay.lookups.lookup import Lookup
+from mtptune.sweep.replay.lookups.ngram_cache import NgramCache
+from mtptune.sweep.replay.lookups.ngram_map import NgramMapK, NgramMapK4V
+from mtptune.sweep.replay.lookups.ngram_mod import NgramMod
+from mtptune.sweep.replay.lookups.ngram_simple import NgramSimple
+from mtptune.sweep.replay.lookups.suffix import Suffix
+from mtptune.sweep.replay.model_stage import ModelStage
+from mtptune.sweep.replay.recording import Guesses, Recording, Tally
+
+# In the order in which a chain asks them, however it is written. A drafter with weights comes last.
+_LOOKUPS: dict[str, type[Lookup]] = {
+    "ngram-simple": NgramSimple,
+    "ngram-map-k": NgramMapK,
+    "ngram-map-k4v": NgramMapK4V,
+    "ngram": NgramMod,
+    "ngram-cache": NgramCache,
+    "suffix": Suffix,
+}
+# These change the drafts in ways that no setting holds.
+_OTHER_RULES = ("--spec-type", "--spec-stage", "--spec-default", "--spec-autotune", "-lcs", "-lcd")
+
+
+def can_replay(settings: Settings, dialect: Dialect) -> bool:
+    kinds = settings.drafters
+    other_rules = set(map(canonical, _OTHER_RULES))
+    flags = [canonical(word) for word in settings.extra or () if word.startswith("-")]
+    return (
+        all((kind.listed_as or kind.name) in dialect.drafters for kind in kinds)
+        and all(kind.name in _LOOKUPS or kind.uses_model for kind in kinds)
+        and not any(kind.name in dialect.idle_drafters for kind in kinds)
+        and sum(kind.uses_model for kind in kinds) <= 1
+        and not any(flag in other_rules or is_option_flag(flag) for flag in flags)
+    )
+
+
+def tunable(kind: str, dialect: Dialect) -> tuple[str, ...]:
+    """The settings that change this kind's drafts when it is the only stage."""
+    row = kind_named(kind)
+    if row.uses_model:
+        return ("draft_len",) if row.name in dialect.ignores_threshold else ("draft_len", "draft_p_min")
+    if row in MATCHING_KINDS:
+        return ("draft_len", "ngram_match")
+    return ("draft_len",) if dialect.cuts_at_longest_stage else ()
+
+
+def replay(
+    settings: Settings,
+    dialect: Dialect,
+    recordings: Sequence[Recording],
+    guesses: Sequence[Guesses] | None = None,
+    *,
+    block: int | None = None,
+) -> list[Tally]:
+    """What one fresh server with one slot would do on these requests, in order.
+
+    A stage with weights needs `guesses`, one for each recording. With `block`, each of its drafts takes one
+    pass of that many tokens.
+    """
+    recordings, stages = tuple(recordings), _stages(settings)
+    lookups = [
+        lookup(recordings, dialect, _option(stages[name], "ngram_size_n"), _option(stages[name], "n_max"))
+        for name, lookup in _LOOKUPS.items()
+        if name in stages
+    ]
+    lengths = [_option(stage, "n_max") or dialect.defaults["draft_len"] for stage in stages.values()]
+    cut = max(lengths, default=0) if dialect.cuts_at_longest_stage else None
+    model = None
+    if kind := next((kind for kind in settings.drafters if kind.uses_model), None):
+        length, p_min = (settings.or_default(name, dialect) for name in ("draft_len", "draft_p_min"))
+        model = ModelStage(kind, dialect, length, p_min, block)
+    tallies = [Tally() for _ in recordings]
+    for request, (recording, tally) in enumerate(zip(recordings, tallies, strict=True)):
+        for lookup in lookups:
+            lookup.begin(request)
+        if model:
+            assert guesses is not None
+            model.begin(recording, guesses[request], tally.drafter_passes)
+        _walk(recording, lookups, model, cut or recording.max_tokens, tally)
+    return tallies
+
+
+def _stages(settings: Settings) -> dict[str, Stage]:
+    """With the options that a command would give them."""
+    stages = {kind.name: Stage(kind.listed_as or kind.name) for kind in settings.drafters}
+    for name in STAGE_SETTINGS if stages else ():
+        value, stage = getattr(settings, name), stage_holding(name, list(stages.values()))
+        if stage and value is not None:
+            stage.options[TABLE[name].stage_key] = str(value)
+    return stages
+
+
+def _option(stage: Stage, key: str) -> int | None:
+    return int(stage.options[key]) if key in stage.options else None
+
+
+def _walk(
+    recording: Recording, lookups: list[Lookup], model: ModelStage | None, cut: int, tally: Tally
+) -> None:
+    answer, prompt_len, passes = recording.answer, len(recording.prompt), tally.passes
+    done, end = 1, len(answer)
+    while done < end:
+        drafted = accepted = 0
+        room = min(cut, recording.max_tokens - done - 1)
+        for lookup in lookups if room > 0 else ():
+            if draft := lookup.draft(prompt_len + done):
+                drafted = min(len(draft), room)
+                most = min(drafted, end - done)
+                while accepted < most and draft[accepted] == answer[done + accepted]:
+                    accepted += 1
+                lookup.accept(len(draft), accepted)
+                break
+        if model:
+            if room > 0 and not drafted:
+                drafted, accepted = model.draft(done, room)
+                if drafted > room:
+                    drafted, accepted = room, min(accepted, room)
+            model.follow(drafted, accepted)
+        passes[drafted + 1] += 1
+        if drafted:
+            tally.drafted += drafted
+            tally.accepted += accepted
+            tally.rollbacks += accepted < drafted
+        done += accepted + 1
