@@ -7,8 +7,8 @@ from mtptune.flags.commands.roles import DRAFT_FILE_FLAGS
 from mtptune.flags.commands.speculation_flags import MATCHING_KINDS
 from mtptune.flags.drafter_match import drafter_problem, format_problem
 from mtptune.flags.predict.memory import mtp_output_copy_bytes
-from mtptune.flags.predict.speculation import break_even_acceptance
-from mtptune.flags.predict.speed import draft_token_cost
+from mtptune.flags.predict.speculation import PROSE_ACCEPTANCE, best_draft_len, break_even_acceptance
+from mtptune.flags.predict.speed import draft_token_cost, drafting_cost
 from mtptune.flags.rules.ruling import Blame, Ruling, fails, idle_when, note, rule, warning
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import flags_of, flags_with_role
@@ -241,6 +241,23 @@ def _draft_length(c: Candidate) -> Iterator[Ruling]:
         default = ", this build's default," * is_default
         message = f"Drafts of up to {length} tokens{default} pay only if nearly all of them are accepted."
         yield warning("speculation-may-slow", message, "Start from 2 to 4.")
+
+
+@rule
+def _costly_drafter(c: Candidate) -> Iterator[Ruling]:
+    if not (c.model and c.draft and DRAFT in c.settings.drafters):
+        return
+    if not best_draft_len(PROSE_ACCEPTANCE, cost := draft_token_cost(c)):
+        message = (
+            f"{c.draft.path.name} is too costly to help on prose: by estimate, each token that it drafts "
+            "adds "
+            f"{cost:.0%} to a pass, {drafting_cost(c):.0%} of it for drafting."
+        )
+        yield warning(
+            "drafter-too-costly",
+            message,
+            "Use spec=ngram or a smaller drafter, or let `mtptune sweep` decide.",
+        )
 
 
 @rule

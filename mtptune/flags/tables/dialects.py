@@ -61,7 +61,6 @@ class Dialect:
     recognises_drafter_files: bool = True  # those with an MTP block, and DFlash files
     idle_drafters: tuple[str, ...] = ()  # parsed, and never drafted with
     has_draft_params: bool = False  # the drafter has a command line of its own, and the model's cache types
-    per_request_draft: bool = False  # a request can set its own draft length and threshold
     drafting_with_slots: Literal["runs", "drops_mtp", "refuses"] = "runs"
     drafter_needs_whole_batch: bool = False  # it hands a draft model the prompt at once, or aborts
     keeps_first_mtp_token: bool = False  # whatever the threshold
@@ -70,12 +69,14 @@ class Dialect:
     mtp_in_main_context: bool = False  # which then holds the head's cache, and a batch of logits
     saves_whole_states: bool = False  # it can roll any draft back from one copy of the state, in RAM
 
+    slow_small_batches: bool = True  # on a CPU
     snapshots_longest_stage: bool = False  # else for the drafts of the stage that uses a model
     dflash_archs: tuple[str, ...] = ("dflash",)  # of the ordinary DFlash drafters that it loads
     requantises_output_of: frozenset[str] = frozenset()  # architectures, for `mtp_output_type`
 
     # How drafts are made, as far as a replay of them must know
     ignores_threshold: tuple[str, ...] = ()  # kinds that draft to full length whatever `draft_p_min` is
+    ignores_sizes: tuple[str, ...] = ()  # lookups that parse their match and length, and use the defaults
     drafter_repeats_passes: bool = True  # it reads every batch that the model does; else only what it lacks
     cuts_at_longest_stage: bool = False  # a lookup's `n_max` cuts its drafts, and any stage's may lift that
     ngram_mod: NgramMod = _PATIENT_NGRAM_MOD
@@ -156,7 +157,6 @@ _IK = Dialect(
     chains_freely=False,
     recognises_drafter_files=False,
     has_draft_params=True,
-    per_request_draft=True,
     drafting_with_slots="refuses",
     drafter_needs_whole_batch=True,
     keeps_first_mtp_token=True,
@@ -180,6 +180,7 @@ _IK = Dialect(
         "mellum "
         "muse-glimmer"
     ),
+    slow_small_batches=False,
     snapshots_longest_stage=True,
     dflash_archs=("dflash-draft",),
     requantises_output_of=_QWEN,
@@ -243,6 +244,8 @@ _MAINLINE_9222 = replace(
     idle_drafters=("eagle3",),
     runs_one_mtp_block=True,
     loads_idle_mtp_head=True,
+    ignores_threshold=("mtp",),
+    ignores_sizes=("ngram-map-k4v",),
     ngram_mod=NgramMod(poor_share=0.5, poor_drafts=3),
     ngram_cache_rereads=False,
     ngram_map_shrinks=False,

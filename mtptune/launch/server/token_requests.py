@@ -45,7 +45,10 @@ def record(
     stall_s: float,
     reuses_cache: bool,
 ) -> tuple[Completion, list[int] | None]:
-    """Time one request, and give the ids of its answer if they add up."""
+    """Time one request, and give the ids of its answer if they add up.
+
+    When ik speculates, it counts the tokens of its last draft but may not send them. The ids then stop short.
+    """
     path = _path_with_ids(client)
     # Probabilities from after sampling are there already; the others take a softmax of the vocabulary.
     ids_too = {"n_probs": 1, "post_sampling_probs": True} if path == _OPENAI else {}
@@ -55,9 +58,8 @@ def record(
     ids = [piece.token for piece in pieces]
     if len(ids) < completion.tokens:
         ids = [token for piece in pieces for token in _with_unsent(client, piece)]
-    # ik also counts the tokens of a draft that were accepted after the answer's end.
-    ran_over = completion.accepted and completion.tokens < max_tokens and completion.text.isascii()
-    return completion, ids if ids and (len(ids) == completion.tokens or ran_over) else None
+    may_lack = completion.accepted if path == _OPENAI else 0
+    return completion, ids if ids and 0 <= completion.tokens - len(ids) <= may_lack else None
 
 
 def guess(client: Client, prompt: Sequence[int], answer: Sequence[int], *, stall_s: float) -> Guessed | None:

@@ -34,7 +34,8 @@ class ModelStage:
 
     def begin(self, recording: Recording, guesses: Guesses, passes: Counter[int]) -> None:
         self.right, self.sure = _right_runs(guesses), _sure_runs(guesses, self.p_min)
-        self.passes, self.prompt_len, self.has_first = passes, len(recording.prompt), False
+        self.passes, self.prompt_len = passes, len(recording.prompt)
+        self.has_first = self.is_misled = False
         if self.catches_up:
             shared = min(self.held, _shared_tokens(self.last, recording)) if self.last else 0
             self.held, self.last = max(shared, recording.cached_tokens), recording
@@ -45,7 +46,7 @@ class ModelStage:
         length = min(longest, self.sure[done])
         steps = min(longest, length + 1)  # the unsure token had to be computed too
         length = length or self.keeps_first
-        right = min(length, self.right[done])
+        right = 0 if self.is_misled else min(length, self.right[done])
         if self.block:
             self.passes[self.block] += 1
         elif steps > self.has_first:
@@ -57,13 +58,14 @@ class ModelStage:
             self.held = seen + min(right, length - 1)
         return length, right
 
-    def follow(self, drafted: int, accepted: int) -> None:
+    def follow(self, drafted: int, accepted: int, *, is_own: bool) -> None:
         """The model has made a pass, whichever stage drafted for it."""
         if self.repeats_passes:
             self.passes[drafted + 1] += 1
         elif self.reads_accepted:
             self.passes[accepted + 1] += 1
             self.has_first = True  # that pass also gives the first token of the next draft
+            self.is_misled = not is_own  # another stage's tokens reach the head one place late
 
 
 def _runs(flags: Iterable[bool], past_end: int) -> Sequence[int]:

@@ -47,7 +47,7 @@ def tunable(kind: str, dialect: Dialect) -> tuple[str, ...]:
     row = kind_named(kind)
     if row.uses_model:
         return ("draft_len",) if row.name in dialect.ignores_threshold else ("draft_len", "draft_p_min")
-    if row in MATCHING_KINDS:
+    if row in MATCHING_KINDS and row.name not in dialect.ignores_sizes:
         return ("draft_len", "ngram_match")
     return ("draft_len",) if dialect.cuts_at_longest_stage else ()
 
@@ -65,7 +65,7 @@ def replay(
     A stage with weights needs `guesses`, one for each recording. With `block`, each of its drafts takes one
     pass of that many tokens.
     """
-    recordings, stages = tuple(recordings), _stages(settings)
+    recordings, stages = tuple(recordings), _stages(settings, dialect)
     lookups = [
         lookup(recordings, dialect, _option(stages[name], "ngram_size_n"), _option(stages[name], "n_max"))
         for name, lookup in _LOOKUPS.items()
@@ -88,12 +88,12 @@ def replay(
     return tallies
 
 
-def _stages(settings: Settings) -> dict[str, Stage]:
+def _stages(settings: Settings, dialect: Dialect) -> dict[str, Stage]:
     """With the options that a command would give them."""
     stages = {kind.name: Stage(kind.listed_as or kind.name) for kind in settings.drafters}
     for name in STAGE_SETTINGS if stages else ():
         value, stage = getattr(settings, name), stage_holding(name, list(stages.values()))
-        if stage and value is not None:
+        if stage and value is not None and stage.kind not in dialect.ignores_sizes:
             stage.options[TABLE[name].stage_key] = str(value)
     return stages
 
@@ -119,11 +119,11 @@ def _walk(
                 lookup.accept(len(draft), accepted)
                 break
         if model:
-            if room > 0 and not drafted:
+            if is_own := room > 0 and not drafted:
                 drafted, accepted = model.draft(done, room)
                 if drafted > room:
                     drafted, accepted = room, min(accepted, room)
-            model.follow(drafted, accepted)
+            model.follow(drafted, accepted, is_own=is_own)
         passes[drafted + 1] += 1
         if drafted:
             tally.drafted += drafted

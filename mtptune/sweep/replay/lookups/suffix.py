@@ -51,14 +51,21 @@ class Suffix(Lookup):
             text_of(own)[max(0, seen - _DEPTH) : seen][::-1],
         )
         matches = []
-        for recording, read_to in zip(self.recordings[: self.request + 1], self.read_to, strict=False):
+        for request, recording in enumerate(self.recordings[: self.request + 1]):
             text, starts = text_of(recording), grams_of(recording, _MATCH)[key]
-            for start in starts[: bisect_right(starts, read_to - _MATCH)]:
+            for start in starts[: bisect_right(starts, self.read_to[request] - _MATCH)]:
                 end, length = start + _MATCH, _MATCH
                 while length < min(end, len(backwards)) and text[end - length - 1] == backwards[length]:
                     length += 1
-                matches.append((length, text[end : min(end + self.longest, read_to)]))
+                matches.append((length, self._following(request, end)))
         return matches
+
+    def _following(self, request: int, start: int) -> _Run:
+        """The engine joins all requests into one text."""
+        run = text_of(self.recordings[request])[start : min(start + self.longest, self.read_to[request])]
+        if len(run) == self.longest or request == self.request:
+            return run
+        return (*run, *self._following(request + 1, 0))[: self.longest]
 
     def _follow(self, runs: list[_Run]) -> tuple[_Run, list[float]]:
         """The commonest way on, and the tokens that each prefix of it is expected to gain."""
