@@ -107,7 +107,7 @@ def measure(args, stack):
                 ",".join(f"{LOOPBACK}:{port}" for port in ports),
             ),
         )
-        devices += engine.caps.family == "ik"  # it counts the CPU as a last device, with no share
+        devices += 3 * (engine.caps.family == "ik")  # it lists the CPU, and each server again, with no share
     folder = args.logs or Path(stack.enter_context(tempfile.TemporaryDirectory()))
     folder.mkdir(parents=True, exist_ok=True)
     RESULTS.mkdir(parents=True, exist_ok=True)

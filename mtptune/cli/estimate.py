@@ -1,11 +1,14 @@
 """mtptune estimate: speed, memory, the gain from speculation and cost, without running anything."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mtptune.cli import options
+
+if TYPE_CHECKING:
+    from mtptune.flags.tables.settings import Settings
 
 
 def _figure(text: str, metavar: str = "N") -> Any:
@@ -14,7 +17,10 @@ def _figure(text: str, metavar: str = "N") -> Any:
 
 def command(
     model: Annotated[
-        Path | None, typer.Argument(metavar="MODEL", help="A GGUF file. Without one, give figures.")
+        Path | None,
+        typer.Argument(
+            metavar="MODEL", help="A GGUF file, or a sweep's folder to replay. Without one, give figures."
+        ),
     ] = None,
     draft: options.Draft = None,
     engine: options.Engine = None,
@@ -64,6 +70,13 @@ def command(
     from mtptune.probe.machine import resolve_profile
 
     figures = Figures.from_options(**{name: arguments[name] for name in Figures.model_fields})
+    if model and model.is_dir():
+        if draft or engine or profile or figures != Figures():
+            raise InputError(
+                "A run folder takes only --set.", "Leave the other options out, or name a model."
+            )
+        _replay(model, Settings.from_assignments(assignments or ()), as_json=as_json)
+        return
     if model:
         fixed = Settings.from_assignments(assignments or ())
         setup, _ = find_setup(model, draft, engine, resolve_profile(profile) if profile else None, fixed)
@@ -76,3 +89,25 @@ def command(
         print_json(forecast.to_json())
     else:
         print_forecast(forecast)
+
+
+def _replay(folder: Path, asked: "Settings", *, as_json: bool) -> None:
+    from mtptune.cli.output import out, print_findings, print_json, print_line, table
+    from mtptune.flags.commands.quoting import for_this_shell
+    from mtptune.sweep.jobs.what_if import what_if
+
+    found = what_if(folder, asked)
+    if as_json:
+        print_json(found.to_json())
+        return
+    counts = found.prediction
+    print_line(
+        f"Predicted: {found.speedup:.2f}x the baseline's decode speed. This is not a measurement.",
+        style="bold",
+    )
+    out.print(
+        table(("Workload", "Speedup>"), [(name, f"{gain:.2f}x") for name, gain in found.by_workload.items()])
+    )
+    print_line(f"{counts.accepted:,} of {counts.drafted:,} drafted tokens are accepted. {found.basis}")
+    print_findings(found.findings)
+    print_line(for_this_shell(found.command), style="cyan")

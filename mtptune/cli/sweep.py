@@ -56,6 +56,12 @@ def command(
             help="Let the search try these for K and V, such as q8_0. They change the output.",
         ),
     ] = None,
+    allow_loss: Annotated[
+        bool,
+        typer.Option(
+            "--allow-loss", help="Let the winner be over 5% slower than the baseline on a workload."
+        ),
+    ] = False,
     max_vram: Annotated[
         str | None,
         typer.Option("--max-vram", metavar="SIZE", help="Reject what uses more VRAM, such as 7.5G."),
@@ -118,6 +124,7 @@ def command(
         shared=profile,
         crowds=parse_counts(concurrency) if concurrency else (),
         compare_drafter=compare_drafter,
+        allows_loss=allow_loss,
         cache_types=[str(Settings.from_values({"kv_type": kind}).kv_type) for kind in cache_types.split(",")]
         if cache_types
         else (),

@@ -9,6 +9,8 @@ from platformdirs import user_data_path
 
 from mtptune.core.errors import MtptuneError
 
+OWNER_ONLY = 0o600  # for a file that holds what the user wrote
+
 
 def home() -> Path:
     chosen = os.environ.get("MTPTUNE_HOME")

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 from mtptune.core.errors import InputError
+from mtptune.core.files import OWNER_ONLY
 from mtptune.record.lines import line_for, starts_a_recording
 
-OWNER_ONLY = 0o600
 HEAD_BYTES = 4096  # many times what a line holds before its body
 
 Outcome = Literal["saved", "not_json", "not_written"]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mtptune.core.units import clock
-from mtptune.report import depth, drafting, outcomes, problems
+from mtptune.report import depth, drafting, outcomes, problems, surface
 from mtptune.report import wording as say
 from mtptune.report.answer import answer
 from mtptune.report.compare import comparison, run_names
@@ -49,6 +49,7 @@ def _part(view: View, title: str, *, in_full: bool) -> Part:
             outcomes.workloads,
             depth.depths,
             outcomes.flags,
+            surface.surface,
             outcomes.changes,
             outcomes.comparisons,
             drafting.placements,

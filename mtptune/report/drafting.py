@@ -32,7 +32,7 @@ def speculation(view: View) -> Section | None:
         "Drafting time is the drafter's share of decoding."
         if any(curve.drafter_time_share is not None for curve in shown)
         else None,
-        "Predictions come from acceptance and the cost of a pass."
+        "Predictions come from replay, or from acceptance and the cost of a pass."
         if any(c.predicted for c in shown)
         else None,
         left_out(len(view.curves), len(shown), "the output of --json"),

@@ -318,7 +318,7 @@ def test_numa_prefixes():
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_rpc_and_unknown_flags_pass_through_intact(dialect):
     caps = of_dialect(dialect)
-    extra = ("--rpc", "a:50052,b:50052", "--brand-new", "-3", "x y", "--newer", "-ctk", "q8_0", "-c", "0")
+    extra = ("--rpc", "a:50052,b:50052", "--brand-new", "-3", "x y", "--newer", "-ctk", "q9_9", "-c", "0")
     parsed = read_settings(Command("s", ("-m", "m", *extra, "-t", "2")), caps)
     assert parsed.settings == Settings(threads=2, extra=extra)
     assert render(parsed.settings, caps, model="m").command.args == ("-m", "m", "-t", "2", *extra)

@@ -16,7 +16,7 @@ from mtptune.flags.setup import Setup
 from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.flags.tables.setting import ANY
 from mtptune.flags.tables.settings import TABLE, Settings
-from mtptune.sweep.strategies.search.neighbours import _STEPS
+from mtptune.sweep.strategies.search.choices import _STEPS
 from tests.support.gguf_files import DENSE_70B, HYBRID_MTP_27B, MLA_16B, MOE_30B
 from tests.support.planning import machine, model
 
@@ -49,7 +49,7 @@ def test_some_build_takes_each_way(name):
 
 def test_the_search_has_values_for_whatever_it_tries_and_none_changes_the_output():
     tried = {name: row for name, row in TABLE.items() if row.tries}
-    assert {name for name, row in tried.items() if not row.tries.values} == {*_STEPS, "draft_len"}
+    assert {name for name, row in tried.items() if not row.tries.values} == set(_STEPS)
     assert [name for name, row in tried.items() if row.changes_output] == []
 
 

@@ -63,17 +63,16 @@ def test_a_real_answer_is_counted_and_a_repeat_is_not_cached(real, ask):
     assert first.timing_plausible or second.timing_plausible
 
 
-def test_real_drafts_are_accepted_and_ik_takes_a_length_per_request(real, ask, engine, mtp_flags):
+def test_real_drafts_are_accepted_and_ik_counts_them_by_position(real, ask, engine, mtp_flags):
     with real(*mtp_flags) as server:
-        answer, short = ask(server), ask(server, draft_len=1)
-        assert server.client.drafted == answer.drafted + short.drafted
+        answer = ask(server)
+        assert server.client.drafted == answer.drafted
     assert 0 < answer.accepted <= answer.drafted
-    if engine.caps.traits.per_request_draft:
+    if engine.caps.family == "ik":
         assert [sum(column) for column in zip(*answer.by_position, strict=True)] == [
             answer.drafted,
             answer.accepted,
         ]
-        assert (len(answer.by_position), len(short.by_position)) == (3, 1)
 
 
 def test_threads_share_a_client(real, ask):

@@ -16,6 +16,7 @@ from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.probe.profile import Profile
+from mtptune.sweep.measure.pass_timing import SIZES
 from mtptune.sweep.samples.sample import CONTROL
 from mtptune.sweep.steps.space import Space
 from tests.support.blank_models import blank_parts
@@ -201,6 +202,11 @@ class Rig:
             seconds += w.sizes[layer, True] * touched / (RAM_GBS if layer in stripped else gbs) / 1e9
         return seconds
 
+    def pass_ms(self, s, tokens):
+        w = self.weights
+        _, cards, stripped = allocate(w, self.dialect, s, self.free_mib)
+        return 1000 * self._read_s([*range(w.shape["layers"]), w.blocks], cards, stripped, tokens)
+
     def timing(self, s, workload, cards=None):
         """Tokens a second, and the share of drafts still accepted at each position."""
         w = self.weights
@@ -256,15 +262,17 @@ class RigRunner:
             record(config.sample(status="void", reason=CONTROL, seconds=LOAD_S))
         luck = rng.gauss(0, 0.02)
         for number, ask in enumerate(trial.asks):
-            asked = launched.model_copy(update={"draft_len": ask.config.settings.draft_len})
             workload = "summary" if ask.prompt.fill_tokens else ask.prompt.workload
-            tps, alive = self.rig.timing(asked, workload)
+            tps, alive = self.rig.timing(launched, workload)
+            drafting = 1 - self.rig.pass_ms(launched, 1 + len(alive)) / 1000 * tps / (1 + sum(alive))
             tps *= math.exp(luck + rng.gauss(0, 0.03))
             passes, prompt_tokens = (TOKENS - 1) / (1 + sum(alive)), ask.prompt.fill_tokens or 200
             sample = ask.config.sample(
                 status="ok", workload=ask.prompt.workload, prompt=ask.prompt.id, prompt_tokens=prompt_tokens,
                 tokens=TOKENS, decode_tps=tps, prefill_tps=500, ttft_ms=2 * prompt_tokens,
                 drafted=round(passes * len(alive)), accepted=round(passes * sum(alive)), load_s=LOAD_S,
+                draft_ms=1000 * (TOKENS - 1) / tps * drafting if alive else None,
+                pass_ms={n: self.rig.pass_ms(launched, n) for n in SIZES} if ask.times_passes else None,
                 vram_mib=sum(self.rig.used_mib(launched, long=is_long)) if self.rig.shows_vram else None,
                 seconds=LOAD_S * (number == 0) + prompt_tokens / 500 + TOKENS / tps,
             )  # fmt: skip

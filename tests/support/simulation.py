@@ -13,6 +13,7 @@ from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.model.reader import read_model
 from mtptune.probe.profile_files import load_profile
+from mtptune.sweep.measure.pass_timing import SIZES
 from mtptune.sweep.measure.session import Limits, Session
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import CONTROL
@@ -167,7 +168,7 @@ class SimulatedRunner:
 
     def answer(self, ask, noise, load_s):
         settings, prompt = ask.config.settings, ask.prompt
-        workload, name = "summary" if prompt.fill_tokens else prompt.workload, prompt.id
+        workload, name = "summary" if prompt.fill_tokens else prompt.workload, prompt.id.partition("@")[0]
         if workload not in WORKLOADS:
             workload, name = prompt.messages[0]["content"].split()[-2:]
         luck = random.Random(f"{self.seed} {name}").choice(PROMPT_LUCK)
@@ -176,6 +177,7 @@ class SimulatedRunner:
         )
         passes = (TOKENS - 1) / (1 + sum(alive))
         speed = self.world.plain_tps(settings) * gain * noise
+        step_ms = 1000 / self.world.plain_tps(settings) / noise
         prompt_tokens = prompt.fill_tokens or 200
         return ask.config.sample(
             status="ok",
@@ -190,7 +192,11 @@ class SimulatedRunner:
             accepted=round(passes * sum(alive)),
             by_position=[(round(passes), round(passes * share)) for share in alive] or None,
             load_s=LOAD_S,
-            seconds=load_s + prompt_tokens / 100 + TOKENS / speed,
+            draft_ms=passes * drafted * step_ms * self.world.token_cost / 2 if alive else None,
+            pass_ms={n: step_ms * (1 + (n - 1) * self.world.token_cost / 2) for n in SIZES}
+            if ask.times_passes
+            else None,
+            seconds=load_s + prompt_tokens / 100 + (ask.max_tokens or TOKENS) / speed,
         )
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.samples.objective import Objective
-from mtptune.sweep.strategies.search.neighbours import moves
+from mtptune.sweep.strategies.search.choices import options, varied
 from mtptune.sweep.strategies.search.strategy import Search
 from tests.support.blank_models import BIG_MOE, HYBRID_DENSE, HYBRID_MOE, LLAMA
 from tests.support.gpu_simulation import Rig, RigRunner, Weights
@@ -65,15 +65,16 @@ def tried(weights, dialect, cards, cache_types=()):
     space = Rig(weights, dialect, cards).space()
     space.cache_types = cache_types
     start = space.config(space.engines[0], space.proposed(space.engines[0]))
-    return start.settings, {
-        name: [c.settings for c in own] for name, own in moves(space, start, Objective.DECODE).items()
-    }
+    found = {}
+    for option in options(space, start, Objective.DECODE):
+        found.setdefault(option.choice, []).append(varied(space, start, [option]).settings)
+    return start.settings, found
 
 
 def test_each_build_is_offered_what_it_has():
     start, on_mainline = tried(BIG, "mainline", TWO_CARDS)
     assert [one.split_mode for one in on_mainline["split_mode"]] == ["tensor", "row"]
-    (cached,), (smaller,) = on_mainline["expert_cache_mib"], on_mainline["ubatch"]
+    (cached,), (*_, smaller) = on_mainline["expert_cache_mib"], on_mainline["ubatch"]
     assert (cached.cpu_moe, cached.expert_cache_mib > 30_000) == ("all", True)
     assert smaller.cpu_moe < start.cpu_moe
     assert "cache types" not in on_mainline

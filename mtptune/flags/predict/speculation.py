@@ -6,6 +6,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
+PROSE_ACCEPTANCE = 0.55  # of a small draft model on free prose, its hardest work; measured on one family
 MAX_DRAFT_LEN = 16  # ik's default
 
 

@@ -30,6 +30,7 @@ CORE_GBS = 10.0  # what one core is taken to read, where that was not measured; 
 
 # The cost of one more token in a verification pass, as a share of a plain pass.
 VERIFY_DENSE = 0.10
+VERIFY_SLOW_KERNELS = 0.30  # on a CPU, where a small batch is bound by arithmetic; measured on one machine
 VERIFY_MOE = 0.40  # each token brings in experts of its own
 
 
@@ -112,8 +113,8 @@ def estimate_speed(c: Candidate, *, bandwidth: Bandwidth | None = None, filled: 
     )
 
 
-def draft_token_cost(c: Candidate) -> float:
-    """What one draft token adds to a pass, as a share of a plain pass: drafting it, and verifying it."""
+def drafting_cost(c: Candidate) -> float:
+    """Of drafting one token, as a share of a plain pass."""
     model, placement, ram, card = c.known_model, place(c), ram_bandwidth(c), _gpu_gbs(c)
     gpu_faster = card / ram.read_gbs if card and ram else USUAL_GPU_OVER_RAM
 
@@ -133,7 +134,14 @@ def draft_token_cost(c: Candidate) -> float:
         drafting = head / len(model.mtp_layers) + cost(
             (0, output_gb) if output in placement.gpu else (output_gb, 0)
         )
-    return (drafting / plain if plain else 0) + (VERIFY_MOE if model.is_moe else VERIFY_DENSE)
+    return drafting / plain if plain else 0
+
+
+def draft_token_cost(c: Candidate) -> float:
+    """What one draft token adds to a pass, as a share of a plain pass: drafting it, and verifying it."""
+    usual = VERIFY_MOE if c.known_model.is_moe else VERIFY_DENSE
+    is_slow = c.traits.slow_small_batches and place(c).kind == "cpu"
+    return drafting_cost(c) + max(usual, VERIFY_SLOW_KERNELS * is_slow)
 
 
 def _gb_read(model: ModelInfo, placement: Placement, *, with_head: bool) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from mtptune.flags.cards import pinning_variables
 from mtptune.flags.commands.command import Command
 from mtptune.flags.drafter_match import check_drafter, check_format
 from mtptune.flags.predict.memory import Memory, mtp_output_bytes
-from mtptune.flags.predict.speculation import best_draft_len
+from mtptune.flags.predict.speculation import PROSE_ACCEPTANCE, best_draft_len
 from mtptune.flags.predict.speed import Speed, draft_token_cost, estimate_speed
 from mtptune.flags.propose.builder import Builder, sentence
 from mtptune.flags.propose.gpu import DrafterPlace, choose_gpu_batch, choose_offload, drafter_places
@@ -20,7 +20,7 @@ from mtptune.flags.rules.drafting import mtp_obstacle, spec_kinds
 from mtptune.flags.rules.judge import idle_finding, idle_reason, judge
 from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.setup import Setup
-from mtptune.flags.tables.drafters import KINDS, MTP, NGRAM, kind_of_file
+from mtptune.flags.tables.drafters import DRAFT, KINDS, MTP, NGRAM, DrafterKind, kind_of_file
 from mtptune.flags.tables.settings import TABLE, Settings
 from mtptune.model.info import ModelInfo
 
@@ -28,6 +28,7 @@ DEFAULT_CTX = 8192  # enough for a chat, and small beside the weights; a guess
 SMALLEST_CTX = 2048  # a guess
 _LONGEST_UNMEASURED_DRAFT = 3  # recent mainline's default
 _NGRAM_DRAFT_LEN = 16  # ik's default
+_CAUTIOUS_P_MIN = 0.75  # what both engines had as their default
 _RECURRENT_NGRAM_LEN = 8  # half the copies of the state that the default takes; a guess
 _NGRAM_MATCH = 12  # ik's default
 _MOST_LOGITS_MIB = 512  # worth keeping in RAM for a larger batch; a guess
@@ -230,13 +231,24 @@ def _choose_draft_length(plan: Builder) -> None:
             "draft_len", _NGRAM_DRAFT_LEN, "An n-gram draft is free to make, but a wrong one must be checked."
         )
     else:
-        acceptance = drafter.assumed_acceptance
-        cost = draft_token_cost(plan.candidate)
-        length = max(1, best_draft_len(acceptance, cost, _LONGEST_UNMEASURED_DRAFT))
-        why = f"The best short draft by estimate, at an assumed {acceptance:.0%} acceptance."
-        if block := plan.candidate.block_draft_len:
-            length, why = block, "The drafter writes a whole block in one pass. A sweep tries shorter drafts."
-        plan.choose("draft_len", length, why)
+        _choose_model_draft(plan, drafter)
+
+
+def _choose_model_draft(plan: Builder, drafter: DrafterKind) -> None:
+    """Unmeasured, a draft model gets what should lose least where it is weakest, which is on prose."""
+    cost = draft_token_cost(plan.candidate)
+    has_threshold = drafter is DRAFT and drafter.name not in plan.traits.ignores_threshold
+    acceptance = PROSE_ACCEPTANCE if drafter is DRAFT and not has_threshold else drafter.assumed_acceptance
+    length = max(1, best_draft_len(acceptance, cost, _LONGEST_UNMEASURED_DRAFT))
+    why = f"The best short draft by estimate, at an assumed {acceptance:.0%} acceptance."
+    if block := plan.candidate.block_draft_len:
+        length, why = block, "The drafter writes a whole block in one pass. A sweep tries shorter drafts."
+    plan.choose("draft_len", length, why)
+    if has_threshold:
+        plan.choose(
+            "draft_p_min", _CAUTIOUS_P_MIN, "Only likely tokens are verified, so hard text loses little."
+        )
+    else:
         plan.choose(
             "draft_p_min", 0.0, "Every draft runs to its full length. The default differs between builds."
         )

@@ -31,8 +31,9 @@ class Tries:
     """How the search varies a setting."""
 
     rank: int  # the lowest is the likeliest to matter, and is tried first
-    values: Sequence[Any] = ()  # with none, they follow from the machine: see search/neighbours.py
+    values: Sequence[Any] = ()  # with none, they follow from the machine: see search/choices.py
     is_stepwise: bool = False  # after a step that helped, the next is worth a try
+    spread: float = 0.05  # by about this much it changes the speed, in logarithms, until measured; a guess
     prompt_only: bool = False  # it cannot change the speed of decoding
 
 

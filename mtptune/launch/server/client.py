@@ -122,15 +122,12 @@ class Client:
         *,
         max_tokens: int,
         sampling: Mapping[str, Any],
-        draft_len: int | None = None,
-        draft_p_min: float | None = None,
         stall_s: float = STALL_S,
         reuses_cache: bool = False,
     ) -> Completion:
         """Time one request. ik is silent while it reads a prompt, so `stall_s` must allow for that."""
         body = {
             **sampling,
-            **_drafting(draft_len, draft_p_min),
             "prompt": list(tokens),
             "n_predict": max_tokens,
             "stream": True,
@@ -156,13 +153,11 @@ class Client:
         request: Mapping[str, Any],
         *,
         max_tokens: int,
-        draft_len: int | None = None,
-        draft_p_min: float | None = None,
         stall_s: float = STALL_S,
     ) -> Completion:
         """Time one request as a chat program sends it, so that tools and the server's cache act as in use."""
         streaming = {"max_tokens": max_tokens, "stream": True, "stream_options": {"include_usage": True}}
-        body = {**request, **_drafting(draft_len, draft_p_min), **streaming, "return_progress": True}
+        body = {**request, **streaming, "return_progress": True}
         pieces: list[str] = []
         last: dict[str, Any] = {}
         first_ms = now_ms = None
@@ -288,11 +283,6 @@ def base_url(url: str) -> httpx2.URL:
     except (httpx2.InvalidURL, ValueError):
         pass
     raise InputError("The server's address is not an HTTP URL.", "Write it as http://127.0.0.1:8080.")
-
-
-def _drafting(length: int | None, p_min: float | None) -> dict[str, float]:
-    asked = {"speculative.n_max": length, "speculative.p_min": p_min}
-    return {name: value for name, value in asked.items() if value is not None}
 
 
 def _parsed(data: bytes) -> Any:

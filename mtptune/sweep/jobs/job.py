@@ -25,12 +25,19 @@ from mtptune.sweep.runs.result import Result
 from mtptune.sweep.runs.store import open_store
 from mtptune.sweep.runs.tables import write_tables
 from mtptune.sweep.samples.objective import Metric
+from mtptune.sweep.samples.sample import Sample
 from mtptune.sweep.steps.caveats import caveats
 from mtptune.sweep.steps.noise_warnings import doubts
 from mtptune.sweep.steps.rereading import rereading
 from mtptune.sweep.workloads.prompt_sets import Workloads
 
 MakeStrategy = Callable[[Header], Strategy]
+_NOT_FINAL = Finding(
+    "still-searching",
+    "note",
+    "This answer is confirmed, and the run was still looking for a better one when it wrote it.",
+    "If the run has stopped, the same command resumes it.",
+)
 
 
 @dataclass(frozen=True)
@@ -70,32 +77,52 @@ def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | 
             append=store.append,
             progress=progress,
         )
+
+        def write(found: Result) -> Run:
+            samples, damage = read_samples(folder)
+            result = _completed(found, job, header, session, samples, hosts)
+            write_tables(folder, samples)
+            write_atomic(folder / RESULT, to_json(result, indent=2))
+            return Run(folder, header, samples, result, damage)
+
+        def publish(found: Result) -> None:
+            """What an earlier budget proved stays until the run ends."""
+            if not session.only_replays and not (folder / RESULT).exists():
+                write(
+                    found.model_copy(update={"is_final": False, "findings": [*session.findings, _NOT_FINAL]})
+                )
+
+        session.publish = publish
         try:
             found = _conclusion(job.strategy, header, session)
         except BaseException:
             with suppress(MtptuneError):  # the disk may be full, and that error is the one to show
                 write_tables(folder, read_samples(folder)[0])
             raise
-        samples, damage = read_samples(folder)
-        findings = [*job.findings, *found.findings, *(hosts.findings if hosts else ())]
-        findings += [
-            *caveats(found, session, request.prompt_file),
-            *rereading(samples, found, header),
-            *doubts(samples, header.profile.cpu.threads),
-        ]
-        result: Result = found.model_copy(
-            update={
-                "kind": job.header.kind,
-                "objective": request.objective,
-                "speculation": curves(samples),
-                "launches": 0 if job.remote else len({sample.launch for sample in samples} - {None}),
-                "seconds": round(sum(sample.seconds for sample in samples), 1),
-                "findings": list(dict.fromkeys(findings)),
-            }
-        )
-        write_tables(folder, samples)
-        write_atomic(folder / RESULT, to_json(result, indent=2))
-        return Run(folder, header, samples, result, damage)
+        return write(found)
+
+
+def _completed(
+    found: Result, job: Job, header: Header, session: Session, samples: list[Sample], hosts: Hosts | None
+) -> Result:
+    findings = [
+        *job.findings,
+        *found.findings,
+        *(hosts.findings if hosts else ()),
+        *caveats(found, session, job.request.prompt_file),
+        *rereading(samples, found, header),
+        *doubts(samples, header.profile.cpu.threads),
+    ]
+    return found.model_copy(
+        update={
+            "kind": job.header.kind,
+            "objective": job.request.objective,
+            "speculation": curves(samples, found.surface),
+            "launches": 0 if job.remote else len({sample.launch for sample in samples} - {None}),
+            "seconds": round(sum(sample.seconds for sample in samples), 1),
+            "findings": list(dict.fromkeys(findings)),
+        }
+    )
 
 
 def _fingerprints(files: Sequence[Mapping[str, Any]]) -> dict[str, str]:

@@ -32,6 +32,7 @@ from mtptune.sweep.samples.sample import BASELINE
 from mtptune.sweep.steps.seeds import seeds
 from mtptune.sweep.steps.space import Space
 from mtptune.sweep.strategies import drafter_placement
+from mtptune.sweep.strategies.carried_over import CarriedOver
 from mtptune.sweep.strategies.grid import Grid
 from mtptune.sweep.strategies.search.strategy import Search
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
@@ -53,7 +54,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
             return drafter_placement.DrafterPlacement(space)
         if options.grid_values:
             return Grid(space, options.grid_values, options.crowds)
-        return Search(space, request.objective, starts, options.crowds)
+        return Search(space, request.objective, starts, options.crowds, options.allows_loss)
 
     def space_on(profile: Profile, *, adds_jinja: bool = True) -> Space:
         return _space(
@@ -62,7 +63,8 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
 
     def planned_for(header: Header) -> Strategy:
         if header.method == 1:
-            return strategy(space_on(header.profile, adds_jinja=False))
+            space = space_on(header.profile, adds_jinja=False)
+            return CarriedOver(space, strategy(space)) if options.kind == "search" else strategy(space)
         return strategy(first if header.profile == here else space_on(header.profile))
 
     first = space_on(here)
@@ -75,6 +77,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
         "grid": options.grid_values,
         "shared": [settings.given() for settings in starts],
         "concurrency": list(options.crowds),
+        "allow_loss": options.allows_loss or None,
         "cache_types": list(options.cache_types) or None,
     }
     plain = first.plain(site.engines[0])

@@ -27,6 +27,7 @@ class SweepOptions:
     crowds: Sequence[int] = ()
     compare_drafter: bool = False
     cache_types: Sequence[str] = ()
+    allows_loss: bool = False
 
     def __post_init__(self) -> None:
         given = {

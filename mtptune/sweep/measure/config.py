@@ -12,7 +12,7 @@ from mtptune.flags.tables.catalogue import role_of
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.model.chat_template import takes_tools
-from mtptune.sweep.samples.sample import Sample
+from mtptune.sweep.samples.sample import Sample, Trace
 from mtptune.sweep.workloads.prompt import Prompt
 
 
@@ -55,8 +55,12 @@ def as_typed(typed: Typed, name: str, label: str) -> Config:
 
 @dataclass(frozen=True)
 class Ask:
-    config: Config  # differs from the launched one only in what a request can set
+    config: Config
     prompt: Prompt
+    max_tokens: int | None = None  # if not the run's
+    records: bool = False  # keep the answer's tokens
+    times_passes: bool = False  # afterwards
+    recorded: Trace | None = field(default=None, compare=False)  # instead of answering, guess at this answer
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
+from mtptune.launch.server import token_requests
 from mtptune.launch.server.client import Client, Rendered
 from mtptune.launch.server.completion import Completion
 from mtptune.sweep.measure.config import Config
@@ -79,12 +80,21 @@ class Conversation:
             self.client.complete(tokens, max_tokens=1, sampling=GREEDY, stall_s=stall_s, reuses_cache=True)
         self._held = opening
 
-    def send(self, prompt: Prompt, max_tokens: int, **drafting: Any) -> Completion:
+    def record(self, prompt: Prompt, max_tokens: int) -> tuple[Completion, list[int] | None]:
+        """As tokens, even for a chat request, since only then do the engines give token ids."""
+        tokens = self.rendered(prompt).tokens
+        self._held = prompt if prompt.reuses_cache else None
+        options: dict[str, Any] = {"sampling": self.sampling(prompt), "stall_s": self.stall_s(len(tokens))}
+        return token_requests.record(
+            self.client, tokens, max_tokens=max_tokens, reuses_cache=prompt.reuses_cache, **options
+        )
+
+    def send(self, prompt: Prompt, max_tokens: int) -> Completion:
         request = {**self.sampling(prompt), **_options(prompt), "messages": self._messages(prompt)}
         if not prompt.session:  # a session leaves that to the server, as its client does
             request["cache_prompt"] = prompt.reuses_cache
         stall_s = self.stall_s(len(self.rendered(prompt).tokens))
-        answer = self.client.converse(request, max_tokens=max_tokens, stall_s=stall_s, **drafting)
+        answer = self.client.converse(request, max_tokens=max_tokens, stall_s=stall_s)
         self._held = prompt
         return answer
 

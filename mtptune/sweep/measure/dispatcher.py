@@ -49,7 +49,6 @@ class Orders:
     waits: Waits
     left_s: float  # no request is sent after this
     begin_within_s: float  # and no heat is begun after this
-    lent: Callable[[Trial], Sequence[Sample]]  # earlier answers that serve this trial too
     announce: Callable[[Trial, int, str | None], None]
     witness: Config | None  # until there is one, no failure can be confirmed
 
@@ -200,7 +199,7 @@ class _Batch:
         return sum(known(self._own(), "seconds"))
 
     def _answers(self, trial: Trial) -> list[Sample]:
-        return [*self.launcher.stored.get(trial.key, ()), *self.orders.lent(trial)]
+        return self.launcher.stored.get(trial.key, [])
 
     def _lacking(self, trial: Trial, host: str | None) -> tuple[Ask, ...]:
         answers = self._answers(trial)

@@ -18,12 +18,14 @@ from mtptune.launch.server.completion import Completion
 from mtptune.launch.server.numa_eviction import Eviction, Evictor
 from mtptune.launch.server.numa_placement import NUMA_SETTINGS, Placement, page_in, placement_of
 from mtptune.launch.server.server import Server
+from mtptune.launch.server.token_requests import guess
 from mtptune.model.chat_template import part_of
 from mtptune.sweep.measure.config import Ask, Config, Trial
 from mtptune.sweep.measure.conversation import Conversation, Texts, is_chat
 from mtptune.sweep.measure.identities import Identities
+from mtptune.sweep.measure.pass_timing import time_passes
 from mtptune.sweep.runs.folder import log_name
-from mtptune.sweep.samples.sample import CONTROL, SLEPT, Sample
+from mtptune.sweep.samples.sample import CONTROL, SLEPT, Sample, Trace
 from mtptune.sweep.samples.validity import FEWEST_TOKENS, TEXT_KEPT_CHARS, Flaw, flaw
 from mtptune.sweep.workloads.prompt import Prompt, asking
 
@@ -138,6 +140,7 @@ class _Visit:
     context_tokens: int | None = None
     unmet: dict[str, str] = field(default_factory=dict)
     refused_chats: dict[str, str] | None = None
+    traces: dict[Ask, Trace] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.talk = Conversation(self.client, self.runner.texts, self.trial.config, self._stall_s)
@@ -186,7 +189,11 @@ class _Visit:
         """A request that a sound server turns down costs only that prompt."""
         naps_before = naps()
         try:
-            samples = self._time(asks)
+            samples = [self._guess(asks[0], asks[0].recorded)] if asks[0].recorded else self._time(asks)
+            if asks[0].times_passes and samples[0].tokens:
+                tokens = self._tokens(asks[0])
+                pass_ms = time_passes(self.client, tokens, self.context_tokens, self._stall_s(len(tokens)))
+                samples[0] = samples[0].model_copy(update={"pass_ms": pass_ms})
         except ServerError as error:
             is_refusal = error.failure.code == REFUSED
             failure = self.server.explain(error) if self.server and is_refusal else error.failure
@@ -216,9 +223,24 @@ class _Visit:
         spent = asdict(usage) | reusable | ({"joules": None} if len(sent) > 1 else {"draft_ms": draft_ms})
         return samples + [self._sample(ask, answer, spent) for ask, answer in zip(sent, answers, strict=True)]
 
-    def _answer_tokens(self, prompt: Prompt) -> int:
-        is_timed = prompt is not WARM_UP and prompt.fill_tokens is None
-        return self.runner.texts.answer_tokens if is_timed else FEWEST_TOKENS
+    def _guess(self, ask: Ask, recorded: Trace) -> Sample:
+        found = guess(
+            self.client, recorded.prompt, recorded.answer, stall_s=self._stall_s(len(recorded.prompt))
+        )
+        return ask.config.sample(
+            status="ok",
+            workload=ask.prompt.workload,
+            prompt=ask.prompt.id,
+            decode_tps=1000 / found.step_ms if found and found.step_ms else None,
+            prefill_tps=found.prefill_tps if found else None,
+            load_s=self.server.load_s if self.server else None,
+            trace=found and Trace(is_right=found.is_right, sureness=found.sureness),
+        )
+
+    def _answer_tokens(self, ask: Ask) -> int:
+        if ask.prompt is WARM_UP or ask.prompt.fill_tokens:
+            return FEWEST_TOKENS
+        return min(self.runner.texts.answer_tokens, ask.max_tokens or self.runner.texts.answer_tokens)
 
     def _tokens(self, ask: Ask) -> list[int]:
         prompt, tokens = ask.prompt, self.talk.rendered(ask.prompt).tokens
@@ -230,22 +252,21 @@ class _Visit:
         return tokens if len(tokens) <= room else tokens[: room // 2] + tokens[-(room - room // 2) :]
 
     def _fits(self, ask: Ask) -> bool:
-        needed = len(self._tokens(ask)) + self._answer_tokens(ask.prompt)
+        needed = len(self._tokens(ask)) + self._answer_tokens(ask)
         return self.context_tokens is None or needed <= self.context_tokens
 
     def _complete(self, ask: Ask, paging_s: float = 0) -> Completion:
-        prompt, tokens = ask.prompt, self._tokens(ask)
-        varied = ("draft_len", "draft_p_min") if ask.config != self.trial.config else ()
-        drafting = {name: getattr(ask.config.settings, name) for name in varied}
+        prompt, tokens, max_tokens = ask.prompt, self._tokens(ask), self._answer_tokens(ask)
+        if ask.records:
+            answer, ids = self.talk.record(prompt, max_tokens)
+            self.traces |= {ask: Trace(prompt=tokens, answer=ids)} if ids else {}
+            return answer
         if is_chat(prompt):
-            return self.talk.send(prompt, self._answer_tokens(prompt), **drafting)
+            return self.talk.send(prompt, max_tokens)
         self.talk.forget()
+        stall_s = self._stall_s(len(tokens)) + paging_s
         return self.client.complete(
-            tokens,
-            max_tokens=self._answer_tokens(prompt),
-            sampling=self.talk.sampling(prompt),
-            stall_s=self._stall_s(len(tokens)) + paging_s,
-            **drafting,
+            tokens, max_tokens=max_tokens, sampling=self.talk.sampling(prompt), stall_s=stall_s
         )
 
     def _too_long(self, ask: Ask) -> Sample:
@@ -268,7 +289,7 @@ class _Visit:
         for name, evidence in (self._unmet(ask.config) | misplaced).items():
             if name in ask.config.under_test:
                 return "no_effect", f"{name} did not take effect: {evidence.rstrip('.')}."
-        return None if ask.prompt.fill_tokens else flaw(answer, self._answer_tokens(ask.prompt))
+        return None if ask.prompt.fill_tokens else flaw(answer, self._answer_tokens(ask))
 
     def _sample(self, ask: Ask, answer: Completion, spent: Mapping[str, Any]) -> Sample:
         reason, cause = self._flaw(ask, answer) or (None, None)
@@ -279,6 +300,7 @@ class _Visit:
         return ask.config.sample(
             depth=cached + answer.prompt_tokens,
             cached_tokens=cached,
+            trace=self.traces.get(ask),
             turn_ms=answer.wall_ms or None,
             status="void" if reason else "ok",
             reason=reason,

@@ -22,12 +22,15 @@ from mtptune.sweep.measure.config import Ask, Config, Trial, differences
 from mtptune.sweep.measure.dispatcher import Heat, Hosts, Launcher, Orders
 from mtptune.sweep.measure.known_failures import Lessons
 from mtptune.sweep.measure.runner import Runner, Waits
+from mtptune.sweep.runs.result import Result
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import (
     CONFIRM,
     CONTEXT,
     CONTROL,
     DEPTH,
+    GUESS,
+    RECORD,
     REFUSALS,
     SLEPT,
     Sample,
@@ -49,7 +52,12 @@ MOST_MISHAPS = 3  # of one configuration, before they are taken to be its own; a
 DIVERGED_SHARE = 0.75  # one early fork can be a near tie between two tokens; a guess
 DIVERGED_LEAST = 3  # one launch's prompts
 
-_STAGE_WORDS = {CONTEXT: "full context", "lengths": "draft lengths", CONTROL: "control after a failure"}
+_STAGE_WORDS = {
+    CONTEXT: "full context",
+    GUESS: "guessing",
+    RECORD: "recording",
+    CONTROL: "control after a failure",
+}
 
 
 @dataclass(frozen=True)
@@ -90,10 +98,13 @@ class Session:
         self._lessons = Lessons()
         self._out: set[str] = set()
         self._yardstick: Config | None = None
-        self._screens: set[str] = set()
+        self._asks: dict[str, Callable[[int, Config], Sequence[Ask]]] = {}
+        self._first_budget_s: float | None = None
         self._witness: Config | None = None
         self.set_aside: dict[str, tuple[Prompt, str]] = {}  # by id, each with the cause
         self.only_replays = False
+        self.publish: Callable[[Result], None] = lambda _: None  # puts a conclusion so far on disk
+        self.most_loss = 1.0  # the share by which a winner may be slower than the baseline on a workload
         self.side_depth: int | None = None  # at which a confirmation of short prompts also times them
 
     @property
@@ -101,12 +112,23 @@ class Session:
         return self.limits.budget_s - self.spent_s
 
     def of(self, config: Config, stage: str | None = None) -> list[Sample]:
-        own = [sample for sample in self._by_config[config.id] if stage in (None, sample.stage)]
-        return own if stage is None else self._lent(config, stage) + own
+        return [sample for sample in self._by_config[config.id] if stage in (None, sample.stage)]
 
-    def screen(self, stage: str) -> None:
-        """The first rounds of all such stages have the same prompts, so one launch serves them all."""
-        self._screens.add(stage)
+    @property
+    def first_budget_s(self) -> float:
+        """What must not change when the budget is raised follows from this."""
+        return self._first_budget_s or self.limits.budget_s
+
+    def stored(self) -> list[Sample]:
+        """Also what the strategy has not asked for yet."""
+        return [sample for own in self._launcher.stored.values() for sample in own]
+
+    def define(self, stage: str, asks: Callable[[int, Config], Sequence[Ask]]) -> None:
+        """For a stage whose launches do not simply answer their round's prompts."""
+        self._asks[stage] = asks
+
+    def expect_cost(self, config: Config, seconds: float) -> None:
+        self._costs_s[config] = self._costs_s[config] or [seconds]
 
     def is_out(self, config: Config) -> bool:
         return config.id in self._out
@@ -124,13 +146,15 @@ class Session:
         met = grouped(self.samples, attrgetter("stage"))
         allowed = {config.id for config in (*rivals, self._yardstick) if config}
         stages = (f"{CONFIRM}-{number}" if number > 1 else CONFIRM for number in count(1))
-        return next(stage for stage in stages if {s.config for s in met.get(stage, ())} <= allowed)
+        seen = ((stage, {sample.config for sample in met.get(stage, ())}) for stage in stages)
+        return next(stage for stage, ids in seen if ids <= allowed and (rivals[0].id in ids or len(ids) < 2))
 
     def raise_budget(self, budget_s: float) -> None:
+        self._first_budget_s = self._first_budget_s or budget_s
         self.limits = replace(self.limits, budget_s=budget_s)
         self.findings = [finding for finding in self.findings if finding.id == "baseline-failed"]
         # How far a smaller budget's replay gets depends on the store, so it may not keep prompts unsent.
-        sent = {("screen", 0), *((sample.stage, sample.round) for sample in self.samples)}
+        sent = {(sample.stage, sample.round) for sample in self.samples}
         for sets in self._sets.values():
             while sets and next(reversed(sets)) not in sent:
                 sets.popitem()
@@ -145,12 +169,13 @@ class Session:
     def prompts(self, stage: str, round_: int) -> list[Prompt]:
         """The prompts of one round: the same for all its rivals, and new for each round."""
         fresh = stage.startswith(CONFIRM)
-        key = ("screen", 0) if stage in self._screens and round_ == 0 else (stage, round_)
-        index = self._sets[fresh].setdefault(key, len(self._sets[fresh]))
+        index = self._sets[fresh].setdefault((stage, round_), len(self._sets[fresh]))
         return self.workloads.prompts(index, fresh=fresh, aside=self.set_aside)
 
     def trial(self, stage: str, round_: int, config: Config, only: Sequence[str] = ()) -> Trial:
         """One launch on the round's prompts, or on those of the workloads in `only`."""
+        if stage in self._asks:
+            return Trial(stage, round_, config, tuple(self._asks[stage](round_, config)))
         prompts = [p for p in self.prompts(stage, round_) if not only or set(only) & set(p.slices)]
         if self.side_depth and stage.startswith(CONFIRM) and round_ < DEEP_ROUNDS and not only:
             prompts += self._deep_prompts(stage, round_, self.side_depth)
@@ -171,8 +196,7 @@ class Session:
         return tuple(sorted({p.depth for prompts in sets for p in prompts if p.depth is not None}))
 
     def is_paid_for(self, stage: str, round_: int, config: Config) -> bool:
-        trial = self.trial(stage, round_, config)
-        return bool(self._launcher.stored.get(trial.key) or self._lent_to(trial))
+        return bool(self._launcher.stored.get(self.trial(stage, round_, config).key))
 
     def expect(self, heats: Iterable[Heat], *, until_s: float) -> None:
         """Name the trials that are about to be run, so that several hosts can take a heat each."""
@@ -188,7 +212,14 @@ class Session:
         while trial != (trial := self.trial(stage, round_, config, only)):  # others stand in for refused ones
             samples = self.run(trial)
         launches, rest = divmod(len(known(samples, "tokens")), len(trial.asks) or 1)
-        if is_new and not only and launches and not rest and not any(s.is_mishap for s in samples):
+        if (
+            is_new
+            and not only
+            and stage not in self._asks
+            and launches
+            and not rest
+            and not any(s.is_mishap for s in samples)
+        ):
             self._costs_s[config].append(sum(known(samples, "seconds")) / launches)
         return samples
 
@@ -239,20 +270,6 @@ class Session:
                 config, REFUSED, f"It turns down prompts that the baseline answers. {refused[0].cause}"
             )
 
-    def _lent(self, config: Config, stage: str) -> list[Sample]:
-        """Its answers to the screen's prompts in other stages, as if they had been given in this one."""
-        if stage not in self._screens:
-            return []
-        prompts = {prompt.id for prompt in self.prompts(stage, 0)}
-        return [
-            sample.model_copy(update={"stage": stage})
-            for sample in self._by_config[config.id]
-            if sample.stage in self._screens - {stage} and sample.round == 0 and sample.prompt in prompts
-        ]
-
-    def _lent_to(self, trial: Trial) -> list[Sample]:
-        return self._lent(trial.config, trial.stage) if trial.round == 0 else []
-
     def _hindrance(self, trial: Trial) -> str | None:
         return trial.config.obstacle or self._lessons.why_hopeless(trial.config, trial.stage)
 
@@ -264,7 +281,7 @@ class Session:
         keys = {trial.key for heat in heats for trial in heat}
         counted_s = sum(sample.seconds for key in keys for sample in self._taken.get(key, ()))
         left_s, begin_within_s = self.left_s + counted_s, begin_within_s + counted_s
-        orders = Orders(self._waits(), left_s, begin_within_s, self._lent_to, self._show, self._witness)
+        orders = Orders(self._waits(), left_s, begin_within_s, self._show, self._witness)
         self._launcher.complete(heats, orders)
         for trial in (trial for heat in heats for trial in heat if trial.key in self._taken):
             self._take(trial)
@@ -323,7 +340,7 @@ class Session:
         if self.limits.timeout_s:
             return Waits(self.limits.timeout_s, self.limits.timeout_s)
         least_s = min(LONGEST_FLOOR_S, max(SHORTEST_FLOOR_S, self.limits.budget_s / 10))
-        prefill_tps = known((s for s in self.samples if s.status == "ok"), "prefill_tps")
+        prefill_tps = known((s for s in self.samples if s.status == "ok" and s.stage != GUESS), "prefill_tps")
         if not prefill_tps:
             first_s = min(FIRST_WAIT_S, max(least_s, self.left_s / 2))
             return Waits(first_s, first_s)

@@ -12,10 +12,11 @@ from mtptune.core.errors import InputError
 from mtptune.core.text import MIB, read_text
 from mtptune.sweep.runs.header import Header
 from mtptune.sweep.runs.result import Result
-from mtptune.sweep.samples.sample import Sample
+from mtptune.sweep.samples.sample import Sample, Trace
 
 HEADER = "run.json"
 SAMPLES = "samples.jsonl"
+RECORDINGS = "recordings.jsonl"
 RESULT = "result.json"
 
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -51,9 +52,9 @@ def log_name(launch: int) -> str:
     return f"{launch:03}.log"
 
 
-def to_json(record: BaseModel, *, indent: int | None = None) -> str:
+def to_json(record: BaseModel, *, indent: int | None = None, exclude: set[str] | None = None) -> str:
     # Python's encoder, because a path that is not valid UTF-8 must survive too.
-    return json.dumps(record.model_dump(), indent=indent) + ("\n" if indent else "")
+    return json.dumps(record.model_dump(exclude=exclude), indent=indent) + ("\n" if indent else "")
 
 
 def read_record(path: Path, kind: type[Stored]) -> Stored:
@@ -89,3 +90,27 @@ def read_samples(folder: Path) -> tuple[list[Sample], list[str]]:
         bad.append(str(number))
     listed = ", ".join(bad[:10]) + (f" and {len(bad) - 10} more" if len(bad) > 10 else "")
     return samples, [f"{path}: cannot read line{'s' * (len(bad) > 1)} {listed}."] if bad else []
+
+
+class Recorded(BaseModel):
+    """One line of recordings.jsonl."""
+
+    launch: int | None
+    prompt: str | None
+    trace: Trace
+
+
+def with_traces(samples: list[Sample], folder: Path) -> list[Sample]:
+    """Without its recordings a run still resumes, and measures what it cannot replay."""
+    traces = {}
+    with suppress(OSError), (folder / RECORDINGS).open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                stored = Recorded.model_validate_json(line)
+                traces[stored.launch, stored.prompt] = stored.trace
+    return [
+        sample.model_copy(update={"trace": trace})
+        if (trace := traces.get((sample.launch, sample.prompt)))
+        else sample
+        for sample in samples
+    ]

@@ -115,6 +115,15 @@ class Curve(Record):
         return f"{self.spec} ({self.draft_model})" if self.draft_model else self.spec
 
 
+class Forecast(Record):
+    """One point of the predicted surface. Gains are in decode speed, over no speculation."""
+
+    settings: dict[str, Any]  # of speculation alone
+    gain: float
+    by_workload: dict[str, float]
+    measured_gain: float | None = None  # by one launch, unconfirmed
+
+
 class Crowd(Gain):
     """The gain from speculation with several requests at once; speeds are per request."""
 
@@ -148,9 +157,11 @@ class Result(Record):
     changes: list[Change] = []
     flags: list[FlagWorth] = []
     speculation: list[Curve] = []
+    surface: list[Forecast] = []
     concurrency: list[Crowd] = []
     placements: list[Placement] = []
     context_tested_tokens: int | None = None
+    is_final: bool = True  # or the run was still looking for better when it wrote this
     launches: int = 0
     seconds: float = 0
     findings: list[Finding] = []

@@ -4,13 +4,24 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from mtptune.core.errors import InputError
-from mtptune.core.files import write_atomic, writing
-from mtptune.sweep.runs.folder import HEADER, RESULT, SAMPLES, read_record, read_samples, to_json
+from mtptune.core.files import OWNER_ONLY, write_atomic, writing
+from mtptune.sweep.runs.folder import (
+    HEADER,
+    RECORDINGS,
+    RESULT,
+    SAMPLES,
+    Recorded,
+    read_record,
+    read_samples,
+    to_json,
+    with_traces,
+)
 from mtptune.sweep.runs.header import Header
 from mtptune.sweep.samples.sample import Sample
 
@@ -26,16 +37,22 @@ class Store:
     damage: list[str]
 
     def append(self, sample: Sample) -> None:
-        path = self.folder / SAMPLES
-        line = to_json(sample).encode() + b"\n"
-        with writing(path), path.open("a+b") as file:
-            if file.tell():
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":
-                    line = b"\n" + line  # a torn line must not swallow this one
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
+        if sample.trace:
+            recorded = Recorded(launch=sample.launch, prompt=sample.prompt, trace=sample.trace)
+            _append(self.folder / RECORDINGS, recorded.model_dump_json(), OWNER_ONLY)
+        _append(self.folder / SAMPLES, to_json(sample, exclude={"trace"}))
+
+
+def _append(path: Path, text: str, mode: int = 0o666) -> None:
+    line = text.encode() + b"\n"
+    with writing(path), open(path, "a+b", opener=partial(os.open, mode=mode)) as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                line = b"\n" + line  # a torn line must not swallow this one
+        file.write(line)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @contextmanager
@@ -57,7 +74,8 @@ def open_store(folder: Path, header: Header) -> Iterator[Store]:
     try:
         header = _settle_header(folder, header)
         _drop_torn_tail(folder / SAMPLES)
-        yield Store(folder, header, *read_samples(folder))
+        samples, damage = read_samples(folder)
+        yield Store(folder, header, with_traces(samples, folder), damage)
     finally:
         lock.release()
 

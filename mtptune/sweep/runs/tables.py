@@ -13,7 +13,17 @@ from mtptune.sweep.runs.result import Speeds
 from mtptune.sweep.runs.summary import speed_fields
 from mtptune.sweep.samples.sample import Sample, grouped
 
-_NESTED = {"settings", "argv", "env", "by_position", "unmet", "text_start", "refused_chats"}
+_NESTED = {
+    "settings",
+    "argv",
+    "env",
+    "by_position",
+    "unmet",
+    "text_start",
+    "pass_ms",
+    "trace",
+    "refused_chats",
+}
 _SAMPLE_COLUMNS = [name for name in Sample.model_fields if name not in _NESTED]
 _SUMMARY_COLUMNS = [
     "config",

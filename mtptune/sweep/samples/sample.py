@@ -18,10 +18,23 @@ BASELINE = "baseline"
 CONFIRM = "confirm"
 CONTEXT = "context"
 DEPTH = "depth"  # requests that ride along with a confirmation of short prompts, and count in no mix
+RECORD = "record"  # the baseline's first launch, whose answers are kept as tokens
+GUESS = "guess"  # a drafter by itself, on those answers
 CONTROL = "control"  # the reason of an untimed answer that shows that the baseline still works
 SLEPT = "slept"
 REFUSALS = ("refused", "too_long")  # reasons that may be the prompt's fault
 _MISHAPS = (SLEPT, *get_args(Kind))
+
+
+class Trace(BaseModel):
+    """What replay needs of a request. It holds the user's text, so it is stored apart and never shown."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    prompt: list[int] = []
+    answer: list[int] = []
+    is_right: list[bool] = []  # a drafter's guess at each token of the answer
+    sureness: list[float] = []
 
 
 class Sample(BaseModel):
@@ -76,13 +89,15 @@ class Sample(BaseModel):
     env: dict[str, str] = {}
     by_position: list[tuple[int, int]] | None = None  # drafted and accepted, from the first draft token on
     unmet: list[str] = []  # settings that were asked for and seen not to be in effect
+    pass_ms: dict[int, Positive] | None = None  # after this answer: the time of a pass, by its tokens
+    trace: Trace | None = None
     text_start: str | None = None
     refused_chats: dict[str, str] | None = None  # by kind of request; None where they were not tried
 
     @property
     def timed(self) -> bool:
         """Whether this is an ordinary, valid timing of its configuration."""
-        return self.status == "ok" and self.concurrency == 1 and self.stage not in (CONTEXT, DEPTH)
+        return self.status == "ok" and self.concurrency == 1 and self.stage not in (CONTEXT, DEPTH, GUESS)
 
     def is_in(self, part: str | None) -> bool:
         return part is None or part in slices(self.workload, self.at_depth)

@@ -56,13 +56,24 @@ class Confirmation:
             described.model_copy(update={"verdict": "failed"}) if self.session.is_out(config) else described
         )
 
+    def losses(self, config: Config) -> list[str]:
+        """The workloads on which it is shown to be slower than the user accepts."""
+        gains = {name: self.gain(config, name) for name in self.session.workloads.names}
+        least = 1 - self.session.most_loss
+        return [
+            name for name, gain in gains.items() if gain and gain.value < least and gain.verdict() == "slower"
+        ]
+
     def best(self, workload: str | None = None) -> Config:
         """For the mix, or for a workload, where the mix's winner stays unless it is shown to be beaten."""
         holder = self.baseline if workload is None else self.best()
         contest = [
             config
             for config, only in {self.baseline: EVERY_WORKLOAD, **self.rivals}.items()
-            if config != holder and not self.session.is_out(config) and (not only or workload in only)
+            if config != holder
+            and not self.session.is_out(config)
+            and (not only or workload in only)
+            and (workload is not None or not self.losses(config))
         ]
         tail = TAIL / max(1, len(contest))
         if workload is not None and holder == self.baseline:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from mtptune.core.findings import Finding
 from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.measure.session import DEEP_ROUNDS, Session
@@ -64,20 +65,26 @@ def _deep_s(session: Session, baseline: Config, depth: int | None) -> float:
 
 
 def specialists(standings: Standings, winner: Config) -> dict[Config, list[str]]:
-    """Those that led the winner clearly on some workloads, the largest leads first."""
-    session = standings.session
-    field = [standings.reference, *standings.gains()]
-    leads = []
+    session, field = standings.session, [standings.reference, *standings.gains()]
+    parts = [*session.workloads.names, *map(depth_slice, session.depths)]
+    gains = {part: {c: gain.mean for c in field if (gain := standings.gain(c, part))} for part in parts}
+    return clear_leaders(session, gains, winner)
+
+
+def clear_leaders(
+    session: Session, gains: Mapping[str, Mapping[Config, float]], winner: Config
+) -> dict[Config, list[str]]:
+    """Those that lead the winner clearly on some workloads or depths, the largest leads first."""
     names, depths = session.workloads.names, list(map(depth_slice, session.depths))
-    for workload in [*names * (len(names) > 1), *depths * (len(depths) > 1)]:
-        gains = {config: gain.mean for config in field if (gain := standings.gain(config, workload))}
-        if winner in gains:
-            top = max(gains, key=lambda config: gains[config])
-            leads.append((gains[top] - gains[winner], workload, top))
+    leads = []
+    for part in [*names * (len(names) > 1), *depths * (len(depths) > 1)]:
+        if winner in (own := gains[part]):
+            top = max(own, key=own.__getitem__)
+            leads.append((own[top] - own[winner], part, top))
     chosen: dict[Config, list[str]] = {}
-    for lead, workload, config in sorted(leads, key=lambda item: -item[0]):
+    for lead, part, config in sorted(leads, key=lambda item: -item[0]):
         if lead >= SPECIALIST_LEAD and (config in chosen or len(chosen) < MOST_SPECIALISTS):
-            chosen.setdefault(config, []).append(workload)
+            chosen.setdefault(config, []).append(part)
     return chosen
 
 
@@ -100,9 +107,9 @@ def conclude(
         config for config in dict.fromkeys(finalists) if config != baseline and not session.is_out(config)
     ]
     session.side_depth = session.side_depth or _side_depth(session, baseline, context_tokens, session.left_s)
-    failures = 0
+    failures = passed_over = 0
     for finalist in waiting:
-        if failures >= MOST_FINALISTS:
+        if failures >= MOST_FINALISTS or passed_over > 1:
             break
         spare_s = session.left_s - USUAL_ROUNDS * round_cost_s(session, baseline, {finalist: EVERY_WORKLOAD})
         allowed_s = max(spare_s - keep_s, full_context.reserve_s(session, finalist, context_tokens))
@@ -119,8 +126,15 @@ def conclude(
         outcome = _confirm_enough(session, stage, baseline, finalist, rivals, keep_s)
         if rounds := _second_look(outcome, finalist):
             outcome = confirm(session, baseline, rivals, rounds, stage=stage, keep_s=keep_s)
-        if not session.is_out(finalist):
+        if session.is_out(finalist):
+            continue
+        if not (losses := outcome.losses(finalist)) or outcome.entry(finalist).verdict != "faster":
             break
+        message = (
+            f"'{finalist.label}' is faster on the mix, but slower than the baseline on: {', '.join(losses)}."
+        )
+        session.findings.append(Finding("loses-on-a-workload", "note", message, "--allow-loss lets it win."))
+        passed_over += 1
     try_recommended(outcome, context_tokens, keep_s)
     return outcome
 

@@ -22,8 +22,6 @@ MOST_ROUNDS = 3  # a guess
 NOISY_ROUNDS = 6  # a guess
 MOST_SURVIVORS = 6  # a guess
 DOUBT = 1.4  # standard errors by which a rival may be unlucky and still get another launch; a guess
-CERTAINTY = 4.0  # by which a change must lead to need no second launch; a guess
-PLAY_OFF_RIVALS = 2  # a guess
 INDIFFERENCE = 0.015  # a lead this small is not worth a launch to settle; a guess
 
 
@@ -68,16 +66,6 @@ class Standings:
 
     def leader(self, group: Sequence[Config]) -> Config:
         return next(iter(self.ranking(group)), self.reference)
-
-    def clearly_helps(self, config: Config) -> bool:
-        return self._leads_by(config, DOUBT)
-
-    def is_sure(self, config: Config) -> bool:
-        return self._leads_by(config, CERTAINTY)
-
-    def _leads_by(self, config: Config, errors: float) -> bool:
-        gain = self.gain(config)
-        return gain is not None and gain.mean > errors * self.noise() / math.sqrt(len(gain.logs))
 
     def in_contention(self, group: Sequence[Config]) -> list[Config]:
         """The rivals that another round could tell apart; none once the group is settled."""
@@ -142,32 +130,6 @@ def race(
         field = _next_field(standings, groups, field)
     session.launches_left = after
     return standings
-
-
-def screen(
-    session: Session,
-    stage: str,
-    reference: Config,
-    rivals: Sequence[Config],
-    *,
-    until_s: float,
-    noise: float = SETTINGS_NOISE,
-) -> Standings:
-    """One launch each, on the prompts of every other screen. Whoever has answered those needs none."""
-    session.screen(stage)
-    return race(session, stage, reference, [rivals], until_s=until_s, noise=noise, rounds=1)
-
-
-def play_off(standings: Standings, *, until_s: float) -> Config:
-    """The best of a screen, after more launches for it and for those that luck alone may have put behind."""
-    session, stage = standings.session, f"{standings.stage}-close"
-    top, *others = standings.ranking(standings.rivals) or [standings.reference]
-    means = {standings.reference: 0.0} | {config: gain.mean for config, gain in standings.gains().items()}
-    close = [c for c in others if means[top] - means[c] < standings.noise()][:PLAY_OFF_RIVALS]
-    session.screen(stage)
-    rounds = 3 if jitter(session.samples) > NOISY_JITTER else 2
-    final = race(session, stage, top, [close], until_s=until_s, noise=standings.assumed_noise, rounds=rounds)
-    return final.leader(close)
 
 
 def _run_round(standings: Standings, index: int, order: Sequence[Config], until_s: float) -> None:

@@ -19,7 +19,7 @@ from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import role_of
 from mtptune.flags.tables.drafters import NGRAM
 from mtptune.flags.tables.setting import Need
-from mtptune.flags.tables.settings import PLACEMENT, Settings, needing
+from mtptune.flags.tables.settings import PLACEMENT, STAGE_SETTINGS, Settings, needing
 from mtptune.launch.builds.engine import Engine
 from mtptune.model.chat_template import takes_tools
 from mtptune.model.info import ModelInfo
@@ -127,6 +127,8 @@ class Space:
         """Whatever changes the memory on a card places the layers again."""
         # The flags in `extra` are the configuration's own: the baseline has more than its rivals inherit.
         fixed = {name: value for name, value in self.fixed.given().items() if name != "extra"}
+        if not config.settings.stages and "spec" not in changes:
+            fixed.pop("spec", None)
         engine, settings = (
             engine_of(config),
             without_idle_drafting(config.settings.replace(**(changes | fixed))),
@@ -164,11 +166,18 @@ class Space:
         )
         kind = {"spec": spec or "none", "ngram_match": config.settings.ngram_match or wanted.ngram_match}
         moved = {name: value for name, value in differences(wanted, present).items() if name not in PLACEMENT}
+        moved |= {name: getattr(wanted, name) for name in STAGE_SETTINGS if not config.settings.stages}
         changes = moved | kind | changes
         if wanted.stages != config.settings.stages:  # options for one kind of drafter mean nothing to another
             groups = split_flags(config.settings.extra, engine.caps)
             changes["extra"] = joined(group for group in groups if role_of(group[0]) != "drafting")
         return self.vary(config, **changes)
+
+    def without_speculation(self, config: Config) -> Config:
+        """Even where the user has fixed a kind: the other settings are timed without it."""
+        if not config.settings.stages:
+            return config
+        return self.config(engine_of(config), config.settings.replace(spec="none"))
 
     def _build(self, engine: Engine, settings: Settings, label: str | None = None) -> Config:
         candidate = Candidate(self.setup(engine, settings.draft_model), settings)

@@ -1,5 +1,6 @@
 """Which prompts a launch is sent. Searching and confirming draw on separate prompts."""
 
+import hashlib
 import json
 import math
 from collections.abc import Collection, Sequence
@@ -16,7 +17,6 @@ from mtptune.sweep.workloads.prompt import AGENT, Prompt, asking
 PROMPTS_PER_LAUNCH = 3  # at least, so that one void answer does not waste a launch
 TURNS = 3  # of one session in a launch
 REASONING = "reasoning"
-_TIE_CHARS = 2000  # that tell apart prompts of one length
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -146,7 +146,7 @@ def _order(unit: Unit) -> int:
 
 def _by_length(unit: Unit) -> tuple[int, str]:
     text = json.dumps(unit[0].messages, sort_keys=True)
-    return len(text), text[-_TIE_CHARS:]
+    return len(text), hashlib.sha256(text.encode()).hexdigest()
 
 
 def _spread(pool: list[Unit]) -> list[Unit]:

@@ -1,21 +1,21 @@
-"""The changes worth trying from a configuration, grouped by the choice that they are about."""
+"""The settings that replay cannot judge, and the values worth trying for each."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from mtptune.flags.predict.memory import estimate_memory
-from mtptune.flags.predict.speculation import MAX_DRAFT_LEN
+from mtptune.flags.predict.speed import estimate_speed
 from mtptune.flags.rules.judge import idle_reason
-from mtptune.flags.tables.settings import PLACEMENT, SPEC_SETTINGS, TABLE
-from mtptune.sweep.measure.config import Config
+from mtptune.flags.tables.setting import Tries
+from mtptune.flags.tables.settings import PLACEMENT, TABLE, needing
+from mtptune.sweep.measure.config import Config, describe
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.steps.space import Space
 
 Changes = Iterator[dict[str, Any]]
 
-LONGER_DRAFT_SHARE = 0.5  # of drafted tokens; with fewer accepted, drafts are more likely too long; a guess
 # Of the present bandwidth; threads that the probe saw read less cannot decode faster; a guess.
 STARVED_SHARE = 0.8
 SMALLEST_UBATCH, LARGEST_UBATCH = 64, 8192  # the range seen in reports
@@ -24,40 +24,67 @@ _TRIED = sorted(
     ((name, row.tries) for name, row in TABLE.items() if row.tries), key=lambda pair: pair[1].rank
 )
 STEPWISE = {name for name, tries in _TRIED if tries.is_stepwise}
+CACHE_TYPES = "cache types"
 
 
-def moves(
-    space: Space, config: Config, objective: Objective, accepted_share: float | None = None
-) -> dict[str, list[Config]]:
-    """By choice, the likeliest to matter first. Nothing fixed, inert, inexpressible or too large."""
-    found = {"engine": _other_engines(space, config)}
-    candidate, steps = (
-        space.candidate(config),
-        _STEPS | {"draft_len": partial(_draft_len, share=accepted_share)},
-    )
+@dataclass(frozen=True)
+class Option:
+    choice: str  # only one option of a choice can be taken
+    changes: tuple[tuple[str, Any], ...]
+
+    @property
+    def tries(self) -> Tries:
+        return (TABLE[self.choice].tries if self.choice in TABLE else None) or Tries(0)
+
+    @property
+    def is_of_drafter(self) -> bool:
+        """Only a launch that drafts can show its effect."""
+        return self.choice in needing("drafter")
+
+    def __str__(self) -> str:
+        return describe(
+            {name: value for name, value in self.changes if value is not None or name == self.choice}
+        )
+
+
+def options(space: Space, config: Config, objective: Objective) -> list[Option]:
+    """The likeliest to matter first. Nothing fixed, inert, inexpressible or far too large."""
+    candidate, found = space.candidate(config), []
     for name, tries in _TRIED:
-        is_relevant = objective != Objective.DECODE or not tries.prompt_only
-        if name == "ubatch" and not is_relevant and space.is_free(name):
-            found[name] = _room_from_ubatch(space, config)
-        if TABLE[name].is_about_reuse:
-            is_relevant = objective == Objective.TURN and (
-                name != "checkpoints" or space.model.is_recurrent or space.model.is_sliding
-            )
+        is_relevant = not TABLE[name].is_about_reuse or objective == Objective.TURN
+        if name == "checkpoints" and not (space.model.is_recurrent or space.model.is_sliding):
+            continue
         if space.is_free(name) and is_relevant and not idle_reason(name, candidate):
             now = config.settings.or_default(name, candidate.traits)
             listed = ({name: value} for value in tries.values if value != now)
-            changes = listed if tries.values else steps[name](space, config)
-            found[name] = [space.vary(config, **change) for change in changes]
-    found["cache types"] = [space.vary(config, **change) for change in _cache_types(space, config)]
-    worthwhile = {
-        name: [
-            one
-            for one in dict.fromkeys(group)
-            if one != config and not one.obstacle and not _is_idle(space, one, name)
-        ]
-        for name, group in found.items()
-    }
-    return {name: group for name, group in worthwhile.items() if group}
+            found += [
+                Option(name, tuple(one.items()))
+                for one in (listed if tries.values else _STEPS[name](space, config))
+            ]
+    found += [Option(CACHE_TYPES, tuple(one.items())) for one in _cache_types(space, config)]
+    by_config = {varied(space, config, [option]): option for option in reversed(found)}
+    return [
+        option
+        for other, option in reversed(by_config.items())
+        if other != config and not other.obstacle and not _is_idle(space, other, option.choice)
+    ]
+
+
+def varied(space: Space, config: Config, taken: Iterable[Option]) -> Config:
+    changes = dict(change for option in taken for change in option.changes)
+    return space.vary(config, **changes) if changes else config
+
+
+def placement_gain(space: Space, config: Config, other: Config) -> float:
+    """In logarithms, by the estimate: what `config` gains from having more of the model on a GPU."""
+    if all(getattr(config.settings, name) == getattr(other.settings, name) for name in PLACEMENT):
+        return 0
+    if config.settings.expert_cache_mib or other.settings.expert_cache_mib:
+        return 0  # how much it helps depends on the work
+    theirs = space.candidate(other)
+    mine = theirs.changed(**{name: getattr(config.settings, name) for name in PLACEMENT})
+    speeds = [estimate_speed(one).decode_tps for one in (mine, theirs)]
+    return math.log(speeds[0] / speeds[1]) if speeds[0] and speeds[1] else 0
 
 
 def _is_idle(space: Space, config: Config, name: str) -> bool:
@@ -78,12 +105,6 @@ def _has_gpu(space: Space, config: Config) -> bool:
     return not space.candidate(config).no_gpu
 
 
-def _other_engines(space: Space, config: Config) -> list[Config]:
-    drafting = {name: getattr(config.settings, name) for name in SPEC_SETTINGS}
-    others = [engine for engine in space.engines if engine != config.engine]
-    return [space.config(engine, space.proposed(engine, **drafting)) for engine in others]
-
-
 def _thread_counts(space: Space, now: int) -> list[int]:
     """Round counts, since work that does not divide evenly among the threads can halve the speed."""
     cpu = space.profile.cpu
@@ -101,48 +122,23 @@ def _threads(space: Space, config: Config) -> Changes:
         is_starved = count < now and read_gbs.get(count, math.inf) < STARVED_SHARE * read_gbs.get(now, 0)
         if is_starved and not _has_gpu(space, config):
             continue
-        # Drafts are verified on the batch threads; without drafts, prompts keep the threads they had.
-        yield {"threads": count, "batch_threads": count if settings.stages else settings.batch_threads or now}
+        yield {"threads": count, "batch_threads": settings.batch_threads or now}
 
 
 def _batch_threads(space: Space, config: Config) -> Changes:
     now = config.settings.batch_threads or config.settings.threads or space.profile.cpu.usable_cores or 1
-    return ({"batch_threads": count} for count in _thread_counts(space, now))
-
-
-def _draft_len(space: Space, config: Config, share: float | None) -> Changes:
-    """`share` is of the drafted tokens that were accepted."""
-    if not config.settings.stages:
-        return
-    kind, now = config.settings.drafters[-1], config.settings.draft_len or MAX_DRAFT_LEN
-    step, longest = max(1, now // 3), space.candidate(config).block_draft_len or kind.longest_draft
-    longer, shorter = (now + step, now - step) if kind.is_steady else (now * 2, now // 2)
-    length = longer if share is None or share >= LONGER_DRAFT_SHARE else shorter
-    if 1 <= length <= longest:
-        yield {"draft_len": length}
+    return ({"batch_threads": count} for count in _thread_counts(space, now) if count > max(1, now // 2))
 
 
 def _ubatch(space: Space, config: Config) -> Changes:
     settings = config.settings
     now = settings.ubatch or TABLE["ubatch"].default
-    for size in (now * 2, now // 2):
+    sizes = [now * 2]
+    if space.shifted(config, 1):  # a smaller one makes room for layers
+        sizes += [size for size in (now // 2, now // 4, now // 16) if size >= SMALLEST_UBATCH_FOR_ROOM]
+    for size in sizes if len(sizes) > 1 else [now * 2, now // 2]:
         if SMALLEST_UBATCH <= size <= min(LARGEST_UBATCH, settings.ctx or size):
             yield {"ubatch": size, "batch": max(size, settings.batch or TABLE["batch"].default)}
-
-
-def _room_from_ubatch(space: Space, config: Config) -> list[Config]:
-    """A smaller micro-batch cannot speed up decoding, but the layers that it makes room for can."""
-
-    def on_gpu(one: Config) -> list[Any]:
-        return [getattr(one.settings, name) for name in PLACEMENT if name != "tensor_split"]
-
-    if not space.shifted(config, 1):
-        return []
-    now = config.settings.ubatch or TABLE["ubatch"].default
-    sizes = (size for size in (now // 2, now // 4, now // 8, now // 16) if size >= SMALLEST_UBATCH_FOR_ROOM)
-    rivals = [space.vary(config, ubatch=size) for size in sizes]
-    # The largest that buys all there is to gain, since prompts pay for each halving.
-    return [one for one in rivals if on_gpu(one) == on_gpu(rivals[-1]) != on_gpu(config)][:1]
 
 
 def _tensor_split(space: Space, config: Config) -> Changes:

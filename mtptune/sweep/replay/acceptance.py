@@ -1,0 +1,60 @@
+"""How often a drafter is right, from the counts of real launches. For those that cannot run alone."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from operator import mul
+
+from mtptune.flags.predict.speculation import tokens_per_pass
+from mtptune.flags.tables.drafters import STEADY_KINDS
+from mtptune.sweep.samples.sample import Sample, grouped, known
+
+PRIOR_DRAFTS = 5  # how many drafts the overall rate counts for at a position that few drafts reached; a guess
+_STEPS = 2**20  # six decimal places
+
+
+def fixed_length(sample: Sample) -> int | None:
+    """The length of every draft of this request, unless a threshold may have cut some short."""
+    is_fixed = sample.settings.get("spec") in STEADY_KINDS and sample.settings.get("draft_p_min") == 0
+    length = sample.settings.get("draft_len")
+    return length if is_fixed and sample.drafted and isinstance(length, int) and length > 0 else None
+
+
+def passes(sample: Sample) -> int:
+    return max(1, (sample.tokens or 0) - 1 - (sample.accepted or 0))
+
+
+def _rate_giving(accepted: float, passes_by_length: Mapping[int, float]) -> float:
+    def expected(step: int) -> float:
+        return sum(count * (tokens_per_pass(step / _STEPS, k) - 1) for k, count in passes_by_length.items())
+
+    return bisect_left(range(1, _STEPS), accepted, key=expected) / _STEPS
+
+
+def position_counts(samples: Iterable[Sample]) -> list[tuple[float, int]]:
+    """For each position: how many drafts got that far unrejected, and how many were accepted there."""
+    counts: list[tuple[float, int]] = []
+    for sample in samples:
+        positions = sample.by_position or []
+        for index, (drafted, accepted) in enumerate(positions):
+            if index == len(counts):
+                counts.append((0, 0))
+            reached = min(drafted, positions[index - 1][1]) if index else drafted
+            counts[index] = (counts[index][0] + reached, counts[index][1] + accepted)
+    return counts
+
+
+def accepted_per_pass(samples: Sequence[Sample], longest: int) -> list[float]:
+    """For each draft length from 1."""
+    by_length = grouped(samples, lambda s: fixed_length(s) or max(1, round((s.drafted or 0) / passes(s))))
+    rate = _rate_giving(
+        sum(known(samples, "accepted")), {k: sum(map(passes, own)) for k, own in by_length.items()}
+    )
+    counts = [*position_counts(samples), *[(0, 0)] * longest][:longest]
+    chances = ((accepted + PRIOR_DRAFTS * rate) / (reached + PRIOR_DRAFTS) for reached, accepted in counts)
+    return list(accumulate(accumulate(chances, mul)))
+
+
+def steady_rate(samples: Sequence[Sample], length: int) -> float:
+    """The one chance for each token that accepts as many of a draft of this length."""
+    return _rate_giving(accepted_per_pass(samples, length)[-1], {length: 1})

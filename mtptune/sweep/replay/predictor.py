@@ -1,0 +1,247 @@
+"""The gain of any speculation on a run's recorded prompts: the replayed work, at the measured costs."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from itertools import cycle
+from operator import attrgetter
+from statistics import fmean, geometric_mean, median
+
+from mtptune.flags.tables.dialects import Dialect
+from mtptune.flags.tables.drafters import DFLASH, DRAFT
+from mtptune.flags.tables.settings import SPEC_SETTINGS, Settings
+from mtptune.sweep.replay.acceptance import steady_rate
+from mtptune.sweep.replay.costs import Costs, PassCosts
+from mtptune.sweep.replay.recording import Guesses, Recording, Tally
+from mtptune.sweep.replay.walk import can_replay, replay
+from mtptune.sweep.samples.sample import CONFIRM, GUESS, RECORD, Sample, grouped, known, slices
+
+DRAWS = 3  # of made-up guesses, where only their rate is known
+PROMPT_TOKENS = 64  # a drafter's pass of more than this goes at the speed of reading a prompt
+ASSUMED_STEP = 0.1  # of a plain pass, for a drafter that was never timed; a guess
+_NOTHING = Settings()
+_UNSEEN = 1 << 24  # a token id beyond any vocabulary
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Gains are in decode speed, over the same settings without speculation."""
+
+    by_prompt: Mapping[str, float]
+    by_slice: Mapping[str, float]  # by workload, and by depth
+    gain: float  # with every workload weighing the same
+    drafted: int
+    accepted: int
+    is_exact: bool  # its counts come from recorded tokens alone
+
+
+def drafting_of(settings: Settings) -> Settings:
+    return _NOTHING.model_copy(update={name: getattr(settings, name) for name in SPEC_SETTINGS})
+
+
+@dataclass
+class _Drafter:
+    """What the samples hold of one model stage."""
+
+    guessed: list[Sample]  # at every recorded answer, or none
+    launched: list[Sample]
+    rates: dict[int, dict[str | None, float]] = field(default_factory=dict)  # by length and workload
+    costs: tuple[Costs, tuple[float, float | None]] | None = None  # the last that were worked out
+
+    @cached_property
+    def alone(self) -> list[Sample]:
+        return [s for s in self.launched if "+" not in s.settings["spec"]]
+
+
+@dataclass
+class Predictor:
+    """For one build. `samples` may grow, and predictions then use what was added."""
+
+    samples: Sequence[Sample]
+    dialect: Dialect
+    engine: str
+    answer_tokens: int
+    blocks: Mapping[str | None, int | None] = field(default_factory=dict)  # by `draft_model`
+
+    def __post_init__(self) -> None:
+        self._tallies: dict[tuple[Settings, int], list[Tally] | None] = {}
+        self._learnt: dict[tuple[str | None, str | None, int], _Drafter] = {}
+
+    @cached_property
+    def recorded(self) -> list[Sample]:
+        own = [
+            s
+            for s in self.samples
+            if s.stage == RECORD and s.tokens and s.reason in (None, "too_short", "loop")
+        ]
+        first = [s for s in own if s.config == own[-1].config]
+        return [s for s in first if s.trace] or first
+
+    @property
+    def has_tokens(self) -> bool:
+        return any(sample.trace for sample in self.recorded)
+
+    @cached_property
+    def _recordings(self) -> list[Recording]:
+        """Without tokens, text that never repeats stands in."""
+        return [
+            Recording(s.trace.prompt, s.trace.answer, self.answer_tokens, s.cached_tokens or 0)
+            if s.trace
+            else Recording(
+                [_UNSEEN],
+                range(_UNSEEN + 1 + n * (1 << 16), _UNSEEN + 1 + n * (1 << 16) + (s.tokens or 0)),
+                self.answer_tokens,
+            )
+            for n, s in enumerate(self.recorded)
+        ]
+
+    def predict(self, settings: Settings, costs: Costs) -> Prediction | None:
+        """None for a kind that was neither recorded nor launched."""
+        if not self.recorded or not costs or (tallies := self.tallies(settings)) is None:
+            return None
+        step, per_token = self._drafter_costs(settings, costs)
+        spent: dict[str, list[float]] = defaultdict(list)
+        for sample, tally in zip(cycle(self.recorded), tallies):
+            curve = _curve(costs, sample)
+            work = _verifying(tally, curve) + _drafting(tally, curve, step, per_token)
+            if sample.status == "ok" and work:
+                spent[sample.prompt or ""].append(work / max(1, (sample.tokens or 0) - 1))
+        by_prompt = {prompt: 1 / fmean(shares) for prompt, shares in spent.items()}
+        parts = defaultdict(list)
+        for sample in self.recorded:
+            for part in slices(sample.workload, sample.at_depth) if sample.prompt in by_prompt else ():
+                parts[part].append(by_prompt[sample.prompt or ""])
+        by_slice = {part: geometric_mean(gains) for part, gains in parts.items()}
+        if not (
+            mix := [
+                by_slice[name]
+                for name in dict.fromkeys(s.workload or "" for s in self.recorded)
+                if name in by_slice
+            ]
+        ):
+            return None
+        draws = len(tallies) / len(self.recorded)
+        drafted, accepted = (
+            round(sum(getattr(t, name) for t in tallies) / draws) for name in ("drafted", "accepted")
+        )
+        return Prediction(
+            by_prompt, by_slice, geometric_mean(mix), drafted, accepted, self.has_tokens and draws == 1
+        )
+
+    def tallies(self, settings: Settings) -> list[Tally] | None:
+        drafter = self._drafter(settings)
+        key = (drafting_of(settings), 0 if drafter.guessed else len(drafter.alone))
+        if key not in self._tallies:
+            self._tallies[key] = self._replayed(key[0])
+        return self._tallies[key]
+
+    def _replayed(self, settings: Settings) -> list[Tally] | None:
+        kinds = settings.drafters
+        if not kinds:
+            return [Tally(passes=Counter({1: len(one.answer) - 1})) for one in self._recordings]
+        if not can_replay(settings, self.dialect) or not (
+            self.has_tokens or all(k.uses_model for k in kinds)
+        ):
+            return None
+        walk = partial(
+            replay,
+            settings,
+            self.dialect,
+            self._recordings,
+            block=self.blocks.get(settings.draft_model) if DFLASH in kinds else None,
+        )
+        if not any(kind.uses_model for kind in kinds):
+            return walk()
+        drafter = self._drafter(settings)
+        if drafter.guessed:
+            return walk([Guesses(s.trace.is_right, s.trace.sureness) for s in drafter.guessed if s.trace])
+        if not drafter.alone or settings.or_default("draft_p_min", self.dialect):
+            return None  # counts say nothing of how sure the drafter was
+        if (length := settings.or_default("draft_len", self.dialect)) not in drafter.rates:
+            by_workload = grouped(drafter.alone, attrgetter("workload"))
+            drafter.rates[length] = {
+                name: steady_rate(by_workload.get(name, drafter.alone), length)
+                for name in {s.workload for s in self.recorded}
+            }
+        rates = drafter.rates[length]
+        each = list(zip(self.recorded, self._recordings, strict=True))
+        return [
+            tally
+            for draw in range(DRAWS)
+            for tally in walk(
+                [_made_up(len(one.answer), rates[s.workload], f"{draw} {s.prompt}") for s, one in each]
+            )
+        ]
+
+    def _drafter(self, settings: Settings) -> _Drafter:
+        stage = next((kind.name for kind in settings.drafters if kind.uses_model), None)
+        if (key := (stage, settings.draft_model, len(self.samples))) not in self._learnt:
+            own = [s for s in self.samples if stage and s.settings.get("draft_model") == settings.draft_model]
+            guessed = {s.prompt: s for s in own if s.stage == GUESS and s.trace and stage == DRAFT.name}
+            launched = [
+                s
+                for s in own
+                if s.drafted
+                and s.timed
+                and s.engine == self.engine
+                and s.stage != RECORD
+                and not s.stage.startswith(CONFIRM)
+                and str(s.settings.get("spec")).endswith(stage or "")
+            ]
+            is_whole = all(s.prompt in guessed for s in self.recorded)
+            self._learnt[key] = _Drafter([guessed[s.prompt] for s in self.recorded if is_whole], launched)
+        return self._learnt[key]
+
+    def _drafter_costs(self, settings: Settings, costs: Costs) -> tuple[float, float | None]:
+        """Of one step, and of each token of a prompt, in plain passes."""
+        drafter = self._drafter(settings)
+        if drafter.costs is None or drafter.costs[0] is not costs:
+            drafter.costs = (costs, self._timed(drafter, costs))
+        return drafter.costs[1]
+
+    def _timed(self, drafter: _Drafter, costs: Costs) -> tuple[float, float | None]:
+        plain_tps = known((s for s in self.recorded if s.timed and not s.drafted), "decode_tps")
+        steps, prefills = known(drafter.guessed, "decode_tps"), known(drafter.guessed, "prefill_tps")
+        step = median(plain_tps) / median(steps) if plain_tps and steps else ASSUMED_STEP
+        per_token = median(steps) / max(prefills) if steps and prefills else None  # in steps
+        # A real launch's log tells the drafter's share of the time, which that launch's luck does not touch.
+        shares = []
+        for own in grouped((s for s in drafter.launched if s.draft_ms), attrgetter("config")).values():
+            tallies = self.tallies(_NOTHING.model_copy(update=own[0].settings)) or []
+            asked = {sample.prompt for sample in own}
+            pairs = [
+                (t, _curve(costs, s)) for s, t in zip(cycle(self.recorded), tallies) if s.prompt in asked
+            ]
+            drafting_ms = sum(known(own, "draft_ms"))
+            verifying_ms = sum(known(own, "decode_ms")) - drafting_ms
+            if verifying_ms > 0 and (work := sum(_drafting(*pair, 1, per_token) for pair in pairs)):
+                shares.append(drafting_ms / verifying_ms * sum(_verifying(*pair) for pair in pairs) / work)
+        return median(shares) if shares else step, per_token
+
+
+def _curve(costs: Costs, sample: Sample) -> PassCosts:
+    return costs.get(sample.at_depth) or next(iter(costs.values()))
+
+
+def _verifying(tally: Tally, curve: PassCosts) -> float:
+    return sum(count * curve(size) for size, count in tally.passes.items())
+
+
+def _drafting(tally: Tally, curve: PassCosts, step: float, per_token: float | None) -> float:
+    """A drafter's passes are taken to grow with their size as the model's do."""
+    return step * sum(
+        count * (size * per_token if per_token and size > PROMPT_TOKENS else curve(size))
+        for size, count in tally.drafter_passes.items()
+    )
+
+
+def _made_up(length: int, rate: float, seed: str) -> Guesses:
+    """Right just so often, and at the same places for every rate, so that lengths compare smoothly."""
+    return Guesses([rank + 0.5 < rate * length for rank in _shuffled(length, seed)], [1] * length)
+
+
+@lru_cache(maxsize=1024)
+def _shuffled(length: int, seed: str) -> list[int]:
+    return random.Random(seed).sample(range(length), length)

@@ -1,0 +1,34 @@
+"""What a replay reads, and what it counts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """One request as token ids. Under greedy decoding, no drafter changes them."""
+
+    prompt: Sequence[int]
+    answer: Sequence[int]  # with the token that ended it, if one did
+    max_tokens: int
+    cached_tokens: int = 0  # of the prompt
+
+
+@dataclass(frozen=True, eq=False)
+class Guesses:
+    """A drafter with weights, at each position of one answer, when given the true text before it."""
+
+    is_right: Sequence[bool]
+    sureness: Sequence[float]  # the probability of its guess, as the engines hold it against `draft_p_min`
+
+
+@dataclass
+class Tally:
+    """The work that one answer took after its first token."""
+
+    drafted: int = 0  # these two as the server reports them
+    accepted: int = 0
+    passes: Counter[int] = field(default_factory=Counter)  # of the model, by the tokens in each
+    drafter_passes: Counter[int] = field(default_factory=Counter)  # of a drafter with weights, likewise
+    rollbacks: int = 0  # passes in which part of a draft was rejected

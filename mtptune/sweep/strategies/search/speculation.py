@@ -1,0 +1,392 @@
+"""Choosing the speculation: replay ranks it, and real launches correct the replay where it is wrong."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import chain
+from statistics import fmean
+
+import numpy as np
+
+from mtptune.flags.tables.settings import PLACEMENT, SPEC_SETTINGS, Settings, needing
+from mtptune.sweep.measure.config import Config, describe, differences
+from mtptune.sweep.measure.session import Session
+from mtptune.sweep.replay.costs import Costs
+from mtptune.sweep.replay.predictor import Prediction, Predictor, drafting_of
+from mtptune.sweep.runs.result import Change, Forecast
+from mtptune.sweep.samples.sample import Sample, depth_slice, slices
+from mtptune.sweep.samples.stats import drafted_any
+from mtptune.sweep.steps import edge
+from mtptune.sweep.steps.finalists import clear_leaders
+from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise
+from mtptune.sweep.steps.space import Space, engine_of, without_idle_drafting
+from mtptune.sweep.strategies.search import drafting_space
+from mtptune.sweep.strategies.search.beliefs import Array, Belief, worth
+from mtptune.sweep.strategies.search.choices import options, placement_gain, varied
+from mtptune.sweep.strategies.search.settings_model import log_speeds
+
+SPECULATION = "speculation"
+FIRST_LENGTH = 4  # of a drafter that must be launched to be known; deep enough to see its acceptance fall
+# How far a prediction may be out, in logarithms: from recorded tokens, from acceptance rates, and from
+# nothing.
+EXACT_SPREAD, RATE_SPREAD, BLIND_SPREAD = 0.04, 0.08, 0.35
+VARIANT_SPREAD = 0.08  # of a drafter's place, output type or threshold; a guess
+UNUSUAL_HANDICAP = 0.03  # in logarithms; a guess
+CLEAR_GAIN = 0.02  # in logarithms; below it speculation is not worth its risks
+MISSED = 2.5  # deviations between a launch and its prediction, beyond which its kind is only measured
+SHORTLIST = 8  # of each kind
+LOSS_MARGIN = 0.02  # by which a prediction must clear the loss that is allowed
+
+
+@dataclass(frozen=True)
+class Entrant:
+    config: Config
+    prediction: Prediction | None  # None: only a launch can tell
+    shift: float = 0  # in logarithms: for the layers that its memory takes off the GPU, and a handicap
+    is_variant: bool = False
+
+    @property
+    def family(self) -> tuple[str | None, str | None]:
+        return self.config.settings.spec, self.config.settings.draft_model
+
+
+@dataclass
+class Speculation:
+    session: Session
+    space: Space
+    plain: Config
+    families: Sequence[Settings]
+    predictor: Predictor
+    costs: Costs
+    plain_speeds: Mapping[str, tuple[float, float]]
+    decode_share: float
+    launched: dict[Config, list[Sample]]  # shared by all stages of the search
+
+    def __post_init__(self) -> None:
+        names = self.session.workloads.names
+        self.parts = [*names, *map(depth_slice, self.session.depths)]
+        self.predicted = cache(lambda settings: self.predictor.predict(settings, self.costs))
+        self.variants: list[Entrant] = []
+        self.floors = np.full(len(self.parts), -np.inf)
+
+    @cached_property
+    def ranked(self) -> dict[Settings, list[Settings]]:
+        """Each family's points that can be predicted, the best first."""
+
+        def gain(settings: Settings) -> float | None:
+            return prediction.gain if (prediction := self.predicted(settings)) else None
+
+        every = {f: drafting_space.points(self.space, engine_of(self.plain), f, gain) for f in self.families}
+        return {
+            family: sorted(filter(gain, own), key=lambda one: -(gain(one) or 0))
+            for family, own in every.items()
+        }
+
+    def config(self, drafting: Settings) -> Config:
+        values = {name: value for name, value in drafting.given().items() if name != "spec"}
+        return self.space.with_speculation(self.plain, drafting.spec, **values)
+
+    def unknown(self) -> list[Config]:
+        """For each drafter that cannot be predicted yet, the launch that would make it so."""
+        alone = {
+            f.model_copy(update={"spec": f.stages[-1] if not self.space.fixed.spec else f.spec}): None
+            for f in self.families
+            if f.drafters[-1].uses_model and not self.ranked[f]
+        }
+        return [
+            self.config(one.model_copy(update={"draft_len": FIRST_LENGTH, "draft_p_min": 0.0}))
+            for one in alone
+        ]
+
+    def launch(self, config: Config, reference: Config) -> None:
+        session, round_ = self.session, len({sample.round for sample in self.launched.get(config, ())})
+        fitting = edge.that_fits(session, self.space, config, partial(session.measure, SPECULATION, round_))
+        session.check_text(fitting, reference)
+        self.launched[config] = []
+        self.launched[fitting] = session.of(fitting, SPECULATION)
+        if fitting != config:  # all that is placed from now on leaves as much room
+            self.plain = replace(self.plain, reserve_mib=fitting.reserve_mib)
+            self.__dict__.pop("_shortlist", None)
+
+    @cached_property
+    def _shortlist(self) -> list[Entrant]:
+        entrants = []
+        for family, ranked in self.ranked.items():
+            # Besides the best: the best of each length, since that decides the memory, and of each workload.
+            by_length = {(one.draft_len, one.ngram_len): one for one in reversed(ranked)}
+            count = SHORTLIST if drafting_space.is_usual(family) else 1
+            chosen = sorted(by_length.values(), key=ranked.index)[:count]
+            if ranked and drafting_space.is_usual(family):
+                predictions = {one: p for one in ranked if (p := self.predicted(one))}
+                chosen += [
+                    max(ranked, key=lambda one: predictions[one].by_slice.get(part, 0)) for part in self.parts
+                ]
+                chosen.append(max(ranked, key=lambda one: min(predictions[one].by_slice.values())))
+            elif drafting_space.is_usual(family) or self.space.fixed.spec:
+                alone = self.ranked.get(family.model_copy(update={"spec": family.stages[-1]}))
+                chosen = [alone[0].model_copy(update={"spec": family.spec}) if alone else family]
+            entrants += [self._entrant(self.config(one)) for one in dict.fromkeys(chosen)]
+        return entrants
+
+    def _entrant(self, config: Config) -> Entrant:
+        shift = placement_gain(self.space, config, self.plain)
+        handicap = UNUSUAL_HANDICAP * (not drafting_space.is_usual(config.settings))
+        drafting = drafting_of(config.settings)
+        if not (prediction := self.predicted(drafting)) and len(drafting.stages) > 1:
+            # Lookups that were not recorded are taken to add nothing to the drafter behind them.
+            alone = self.predicted(
+                without_idle_drafting(drafting.model_copy(update={"spec": drafting.stages[-1]}))
+            )
+            shift += math.log(alone.gain) if alone else 0
+        return Entrant(config, prediction, shift - handicap)
+
+    def suggest(self, shared: Settings) -> None:
+        """Someone else's result joins in, if its kind can run here."""
+        if any(family.spec == shared.spec for family in self.families):
+            self.variants.append(self._entrant(self.config(drafting_of(shared))))
+
+    def add_variants(self, leader: Config) -> None:
+        """What changes the drafter alone, so that only a real launch shows it."""
+        if not any(kind.uses_model for kind in leader.settings.drafters):
+            return
+        own = next(entrant for entrant in self.entrants if entrant.config == leader)
+        found = options(self.space, leader, self.session.metric.objective)
+        configs = [varied(self.space, leader, [option]) for option in found if option.is_of_drafter]
+        if own.prediction and not own.prediction.is_exact and self.space.is_free("draft_p_min"):
+            configs.append(
+                self.space.vary(leader, draft_p_min=0.75, draft_len=2 * (leader.settings.draft_len or 1))
+            )
+        for config in configs:
+            moved = config.settings.drafter_on != leader.settings.drafter_on
+            shift = placement_gain(self.space, config, self.plain) - VARIANT_SPREAD * (1.5 if moved else 0.3)
+            self.variants.append(Entrant(config, own.prediction, shift, is_variant=True))
+
+    @property
+    def entrants(self) -> list[Entrant]:
+        every = [*self.variants, *self._shortlist, *map(self._entrant, filter(self._counts, self.launched))]
+        first = {entrant.config: entrant for entrant in reversed(every)}
+        return [entrant for entrant in reversed(first.values()) if not entrant.config.obstacle]
+
+    def _counts(self, config: Config) -> bool:
+        """It was launched with the present settings."""
+        changed = differences(config.settings, self.plain.settings).keys()
+        return config.engine == self.plain.engine and changed <= {
+            *SPEC_SETTINGS,
+            *PLACEMENT,
+            *needing("drafter"),
+            "batch",
+            "ubatch",
+            "extra",
+        }
+
+    def _as_objective(self, decoding: float, reading: float = 0) -> float:
+        return -math.log(
+            self.decode_share * math.exp(-decoding) + (1 - self.decode_share) * math.exp(-reading)
+        )
+
+    def _expected(self, entrant: Entrant) -> list[float]:
+        gains = entrant.prediction.by_slice if entrant.prediction else {}
+        usual = entrant.prediction.gain if entrant.prediction else 1
+        return [self._as_objective(math.log(gains.get(part, usual))) + entrant.shift for part in self.parts]
+
+    def _misses(self, entrant: Entrant) -> list[float] | None:
+        """By how much its launches beat the prediction on each part, on the prompts that they answered."""
+        samples = self.launched.get(entrant.config, [])
+        by_part = defaultdict(list)
+        for sample in samples:
+            speeds, plain = (
+                log_speeds([sample], self.session.metric.objective).get(sample.prompt or ""),
+                self.plain_speeds.get(sample.prompt or ""),
+            )
+            if speeds and plain:
+                foreseen = (
+                    entrant.prediction.by_prompt.get(sample.prompt or "", entrant.prediction.gain)
+                    if entrant.prediction
+                    else 1
+                )
+                miss = self._as_objective(speeds[0] - plain[0], speeds[1] - plain[1]) - self._as_objective(
+                    math.log(foreseen)
+                )
+                for part in slices(sample.workload, sample.at_depth):
+                    by_part[part].append(miss - entrant.shift)
+        usual = fmean(chain(*by_part.values())) if by_part else None
+        return None if usual is None else [fmean(by_part.get(part, [usual])) for part in self.parts]
+
+    @property
+    def _noise(self) -> float:
+        return expected_noise(self.session, SETTINGS_NOISE)
+
+    def _spreads(self, entrants: Sequence[Entrant]) -> list[float]:
+        """A kind whose launch belied its prediction is from then on as good as unknown."""
+        usual = [
+            BLIND_SPREAD if not e.prediction else EXACT_SPREAD if e.prediction.is_exact else RATE_SPREAD
+            for e in entrants
+        ]
+        belied = {
+            entrant.family
+            for entrant, spread in zip(entrants, usual, strict=True)
+            if (misses := self._misses(entrant))
+            and not entrant.is_variant
+            and abs(self._mix(np.array(misses))) > MISSED * math.hypot(spread, self._noise)
+        }
+        return [
+            BLIND_SPREAD if e.family in belied else spread for e, spread in zip(entrants, usual, strict=True)
+        ]
+
+    def _mix(self, gains: Array) -> Array:
+        mixed: Array = gains[..., : len(self.session.workloads.names)].mean(axis=-1)
+        return mixed
+
+    def _belief(self) -> tuple[list[Entrant], Belief]:
+        """Errors are shared within a kind, and the more so between like lengths."""
+        entrants = self.entrants
+        spreads = np.array(self._spreads(entrants))
+        lengths = np.log2(
+            [[e.config.settings.draft_len or 1, e.config.settings.ngram_len or 1] for e in entrants]
+        ).reshape(-1, 2)
+        nearness = np.exp(-((lengths[:, None] - lengths) ** 2).sum(axis=2) / 2)
+        kin = np.array([[a.family == b.family for b in entrants] for a in entrants], float).reshape(
+            nearness.shape
+        )
+        own = np.diag([VARIANT_SPREAD**2 * entrant.is_variant for entrant in entrants]).reshape(
+            nearness.shape
+        )
+        expected = np.array([self._expected(entrant) for entrant in entrants]).reshape(-1, len(self.parts))
+        prior = Belief(expected, np.outer(spreads, spreads) * kin * (0.7 + 0.3 * nearness) + own)
+        misses = {n: miss for n, entrant in enumerate(entrants) if (miss := self._misses(entrant))}
+        seen = expected[list(misses)] + np.array(list(misses.values())).reshape(-1, len(self.parts))
+        return entrants, prior.after(np.eye(len(entrants))[list(misses)], seen, self._noise)
+
+    def allow(self, baseline: Config, lead: float) -> None:
+        """Set how low a workload may go. `lead` is of the other settings over the baseline's."""
+        if self.session.most_loss < 1:
+            theirs = self._expected(Entrant(baseline, self.predicted(drafting_of(baseline.settings))))
+            self.floors = (
+                np.array(theirs) + math.log(1 - self.session.most_loss) + LOSS_MARGIN - max(0, lead / 2)
+            )
+
+    def _scores(self, entrants: Sequence[Entrant], belief: Belief) -> Array:
+        """Minus infinity for what cannot win."""
+        is_idle = {
+            e.family
+            for e in entrants
+            if (own := self.launched.get(e.config)) and not drafted_any(own) and any(s.tokens for s in own)
+        }
+        failed = {
+            e.family
+            for e in entrants
+            if self.session.is_out(e.config) and not e.is_variant and not edge.ran_out(self.session, e.config)
+        }
+        is_fit = [not (self.session.is_out(e.config) or e.family in is_idle | failed) for e in entrants]
+        slack = np.sqrt(np.diag(belief.covariance).clip(0)) * [not e.prediction for e in entrants]
+        holds = (belief.mean + slack[:, None] >= self.floors)[:, : len(self.session.workloads.names)].all(
+            axis=1
+        )
+        return np.where(holds & np.array(is_fit, bool), self._mix(belief.mean), -np.inf)
+
+    def ranking(self) -> list[tuple[float, Config]]:
+        """With each one's gain in logarithms. No speculation is among them, unless the user fixed a kind."""
+        entrants, belief = self._belief()
+        scored = [
+            (float(score), e.config)
+            for score, e in zip(self._scores(entrants, belief), entrants, strict=True)
+        ]
+        if self.space.fixed.stages:
+            scored = [
+                (float(gain), e.config)
+                for gain, e in zip(self._mix(belief.mean), entrants, strict=True)
+                if not self.session.is_out(e.config)
+            ]
+        fallback = [] if self.space.fixed.stages and scored else [(CLEAR_GAIN, self.plain)]
+        return sorted(
+            (pair for pair in [*fallback, *scored] if pair[0] > -math.inf), key=lambda pair: -pair[0]
+        )
+
+    def most_telling(self) -> tuple[float, Config]:
+        """The next launch, and what it is expected to add. A leader is always launched once."""
+        leader = self.ranking()[0][1]
+        if leader != self.plain and leader not in self.launched:
+            return math.inf, leader
+        entrants, belief = self._belief()
+        scores = self._scores(entrants, belief)
+        if not (
+            new := [
+                n for n, e in enumerate(entrants) if scores[n] > -np.inf and e.config not in self.launched
+            ]
+        ):
+            return 0, leader
+        shifts = belief.shifts(np.eye(len(entrants))[new], self._noise)
+        rises = worth(np.append(scores, CLEAR_GAIN), np.pad(shifts, ((0, 0), (0, 1))))
+        return float(rises.max()), entrants[new[int(rises.argmax())]].config
+
+    def specialists(self, winner: Config) -> dict[Config, list[str]]:
+        """Those expected to lead the winner clearly on a workload or at a depth, the largest leads first."""
+        entrants, belief = self._belief()
+        gains = {self.plain: np.zeros(len(self.parts))} if not self.space.fixed.stages else {}
+        gains |= {
+            e.config: own
+            for e, own in zip(entrants, belief.mean, strict=True)
+            if not self.session.is_out(e.config)
+            and (e.prediction or drafted_any(self.launched.get(e.config, [])))
+        }
+        by_part = {
+            part: {config: float(own[n]) for config, own in gains.items()}
+            for n, part in enumerate(self.parts)
+        }
+        return clear_leaders(self.session, by_part, winner)
+
+    def surface(self) -> list[Forecast]:
+        """Each usual kind along each of its settings, through its best point and those that were launched."""
+        measured = {
+            drafting_of(e.config.settings): e.prediction.gain * math.exp(self._mix(np.array(misses)))
+            for e in self.entrants
+            if e.prediction and not e.is_variant and (misses := self._misses(e)) and self.decode_share == 1
+        }
+        shown = dict.fromkeys(measured)
+        for family, ranked in self.ranked.items():
+            anchors = [
+                *ranked[:1],
+                *(
+                    one
+                    for one in measured
+                    if (one.spec, one.draft_model) == (family.spec, family.draft_model)
+                ),
+            ]
+            is_whole = drafting_space.is_usual(family) and len(family.stages) == 1
+            shown |= dict.fromkeys(
+                one
+                for one in ranked
+                if is_whole
+                or any(len(differences(one, a)) <= drafting_space.is_usual(family) for a in anchors)
+            )
+        return [
+            Forecast(
+                settings=one.given(),
+                gain=prediction.gain,
+                by_workload={
+                    name: prediction.by_slice[name]
+                    for name in self.session.workloads.names
+                    if name in prediction.by_slice
+                },
+                measured_gain=measured.get(one),
+            )
+            for one in shown
+            if (prediction := self.predicted(one))
+        ]
+
+    def changes(self) -> list[Change]:
+        """What each real launch showed, over the same settings without speculation."""
+        found = []
+        for entrant in self.entrants:
+            changed = differences(entrant.config.settings, self.plain.settings)
+            words = describe({name: value for name, value in changed.items() if value is not None})
+            if self.session.is_out(entrant.config):
+                found.append(Change(change=words, verdict="failed"))
+            elif (own := self.launched.get(entrant.config)) and not drafted_any(own):
+                found.append(Change(change=words, verdict="no_effect"))
+            elif misses := self._misses(entrant):
+                gain = math.exp(self._mix(np.array(self._expected(entrant)) + misses))
+                found.append(Change(change=words, verdict="unconfirmed", rounds=1, gain=gain))
+        return found
