@@ -92,8 +92,9 @@ def command(
 
 
 def _replay(folder: Path, asked: "Settings", *, as_json: bool) -> None:
-    from mtptune.cli.output import out, print_findings, print_json, print_line, table
+    from mtptune.cli.output import out, print_findings, print_json, print_line
     from mtptune.flags.commands.quoting import for_this_shell
+    from mtptune.report.widgets import table
     from mtptune.sweep.jobs.what_if import what_if
 
     found = what_if(folder, asked)

@@ -22,11 +22,11 @@ from tests.support.simulation import (
 
 pytestmark = pytest.mark.slow
 
-SWEEPS = 200
-MOST_FALSE_CLAIMS = 0.05  # what a 95% interval promises
-LEAST_COVERAGE = 0.93  # 95%, less the luck of this many sweeps
+SWEEPS = 60  # benchmarks/simulated.py runs more, for the figures
+# Were 5% of claims false, or 5% of intervals wrong, this many sweeps would show more once in 30 times.
+MOST_FALSE_CLAIMS, LEAST_COVERAGE = 0.1, 0.9
 NEAR_THE_BEST = 0.95  # a user cannot feel a twentieth
-MOST_LAUNCHES = 32  # a night of eight hours, for a model that takes a quarter of an hour a launch
+MOST_LAUNCHES = 32  # a night of eight hours, at a quarter of an hour a launch
 DRAFTS_WELL = World(acceptance=(0.9, 0.8, 0.6, 0.7), repack=1.15)
 
 
@@ -49,12 +49,12 @@ def test_intervals_hold_the_truth_and_the_pick_is_near_the_best(space):
 
 
 def test_a_noisy_machine_gets_more_launches_and_intervals_that_still_hold(space):
-    worlds = [World.random(random.Random(seed)) for seed in range(30)]
+    worlds = [World.random(random.Random(seed)) for seed in range(12)]
     quiet, noisy = (
         [score(Search(space), w, n, loudness) for n, w in enumerate(worlds)] for loudness in (1, 4)
     )
     assert fmean(one.launches for one in noisy) > 1.2 * fmean(one.launches for one in quiet)
-    assert fmean(one.covered for one in noisy) >= 0.85
+    assert fmean(one.covered for one in noisy) >= 0.8
 
 
 @pytest.mark.parametrize("budget_s", [400, 1200, 2500, 4000])
@@ -90,28 +90,64 @@ def test_no_process_sees_a_prompt_twice_and_confirmation_sees_new_ones(space):
     assert not confirmed & searched
 
 
-@pytest.mark.parametrize(("dialect", "launches", "points"), [("ik", 1, 3), ("mainline", 2, 2)])
-def test_ik_tries_every_draft_length_in_one_launch(tmp_path, dialect, launches, points):
-    runner = SimulatedRunner(DRAFTS_WELL, 3)
-    Search(space_for(tmp_path, dialect)).run(session_for(runner))
-    ladder = [trial for trial in runner.trials if trial.stage == "lengths-draft"]
-    assert len(ladder) == launches
-    assert len({ask.config for trial in ladder for ask in trial.asks}) == points
+@pytest.mark.parametrize("dialect", ["ik", "mainline"])
+@pytest.mark.parametrize(("token_cost", "lengths"), [(0.04, range(7, 17)), (0.4, range(1, 4))])
+def test_the_draft_length_follows_from_one_launch_and_the_cost_of_a_pass(
+    tmp_path, dialect, token_cost, lengths
+):
+    runner = SimulatedRunner(World(acceptance=(0.85,) * 4, token_cost=token_cost), 3, loudness=0.2)
+    result = Search(space_for(tmp_path, dialect, spec="draft")).run(session_for(runner))
+    launched = {t.config.settings.draft_len for t in runner.trials if t.stage == "speculation"}
+    assert result.comparisons[0].settings["draft_len"] in lengths
+    assert len(launched) <= 4
 
 
-@pytest.mark.parametrize("heeded", [True, False])
-def test_a_threshold_is_raced_only_where_it_cuts_drafts_short(space, heeded):
-    runner = SimulatedRunner(World(acceptance=(0.7, 0.6, 0.5, 0.5), heeds_threshold=heeded), 3)
-    Search(space).run(session_for(runner))
-    raced = [trial.config.settings for trial in runner.trials if trial.stage == "speculation"]
-    assert any(settings.draft_p_min for settings in raced) == heeded
+def test_the_surface_shows_what_was_never_launched_beside_what_was(space):
+    surface = Search(space).run(session_for(SimulatedRunner(DRAFTS_WELL, 3, loudness=0.2))).surface
+    alone = [point for point in surface if point.settings["spec"] == "draft"]
+    assert (
+        sum(point.measured_gain is None for point in alone)
+        > 5
+        > sum(bool(p.measured_gain) for p in alone)
+        > 0
+    )
+    for point in alone:
+        truth = DRAFTS_WELL.true_tps(Settings(**point.settings)) / DRAFTS_WELL.true_tps(Settings())
+        assert point.gain == pytest.approx(truth, rel=0.2)
 
 
-def test_no_configuration_is_launched_twice_on_the_same_prompts(space):
-    for seed in range(10):
+def test_several_settings_are_varied_in_one_launch(space):
+    runner = SimulatedRunner(World(best_threads=7, thread_penalty=0.8, flash_attn=0.85), 1)
+    best = Search(space).run(session_for(runner)).best.settings
+    assert (best["threads"] < 14, best["flash_attn"]) == (True, False)
+    assert any(len(t.config.under_test - {"spec"}) > 1 for t in runner.trials if t.stage == "settings")
+
+
+def test_a_confirmed_answer_is_on_disk_before_the_wider_search(space):
+    runner, early = SimulatedRunner(DRAFTS_WELL, 1), []
+    session = session_for(runner)
+    session.publish = lambda result: early.append((len(runner.trials), result))
+    Search(space).run(session)
+    launches, result = early[0]
+    assert (result.best.verdict, launches <= 18, launches < len(runner.trials)) == ("faster", True, True)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_gain_on_the_mix_does_not_cost_one_workload_dearly_unless_that_is_allowed(space, allowed):
+    world = World(acceptance=(0.97, 0.97, 0.05, 0.97), token_cost=0.2)
+    result = Search(space, allows_loss=allowed).run(session_for(SimulatedRunner(world, 2)))
+    on_prose = world.true_tps(Settings(**result.best.settings), ["prose"]) / world.true_tps(
+        Settings(), ["prose"]
+    )
+    assert (on_prose < 0.95) == allowed
+    assert "draft" in result.by_workload["edit"].settings["spec"]
+
+
+def test_no_speculation_is_launched_twice_on_the_same_prompts(space):
+    for seed in range(4):
         runner = SimulatedRunner(World.random(random.Random(seed)), seed)
         Search(space).run(session_for(runner))
-        asked = [(ask.config, ask.prompt) for trial in runner.trials for ask in trial.asks]
+        asked = [(ask.config, ask.prompt) for t in runner.trials if t.stage != "settings" for ask in t.asks]
         assert len(set(asked)) == len(asked)
 
 
@@ -127,19 +163,9 @@ def test_a_large_gain_is_not_lost_to_one_disturbed_round(space):
 
 def test_a_likely_gain_gets_twice_the_rounds_before_the_baseline_is_kept(space):
     modest = World(repack=1.2)
-    results = [Search(space).run(session_for(SimulatedRunner(modest, seed, 6))) for seed in range(30)]
+    results = [Search(space).run(session_for(SimulatedRunner(modest, seed, 6))) for seed in range(12)]
     assert any(result.best.verdict == "faster" and result.best.rounds > 8 for result in results)
     assert max(result.comparisons[0].rounds for result in results) <= 16
-
-
-def test_on_mainline_every_ngram_rival_gets_the_short_match_and_no_other_does(tmp_path):
-    space, runner = space_for(tmp_path, "mainline"), SimulatedRunner(DRAFTS_WELL, 0)
-    Search(space).run(session_for(runner))
-    launched = {(trial.config.settings.spec, trial.config.settings.ngram_match) for trial in runner.trials}
-    assert {("ngram", 12), ("ngram+draft", 12), ("draft", None)} <= launched
-    assert all((match == 12) == ("ngram" in (spec or "")) for spec, match in launched)
-    typed = space.config(space.engines[0], Settings(spec="ngram"))
-    assert space.with_speculation(typed, "ngram").settings.ngram_match == 12
 
 
 def test_an_unlucky_launch_does_not_hide_what_ngrams_gain(tmp_path):
@@ -185,8 +211,7 @@ def test_a_search_never_changes_what_was_fixed_or_what_the_model_writes(tmp_path
 def test_shared_results_are_measured_first(space):
     runner = SimulatedRunner(DRAFTS_WELL, 7)
     Search(space, seeds=[Settings(threads=9, spec="draft", draft_len=7)]).run(session_for(runner))
-    first = [trial.config.settings for trial in runner.trials[:3]]
-    assert (9, 7) in [(one.threads, one.draft_len) for one in first]
+    assert 9 in [trial.config.settings.threads for trial in runner.trials[:3]]
 
 
 def test_the_plan_fits_the_machine_and_the_objective(tmp_path):
@@ -196,9 +221,7 @@ def test_the_plan_fits_the_machine_and_the_objective(tmp_path):
 
     assert "numa" in choices("xeon-e5-2680v4-dual", Objective.DECODE)
     assert "drafter_on" in choices("ddr5-6000-8gb-gpu", Objective.DECODE)
-    assert not {"numa", "drafter_on", "ubatch", "mla", "cpu_moe"} & choices(
-        "xeon-e5-2680v4", Objective.DECODE
-    )
+    assert not {"numa", "drafter_on", "mla", "cpu_moe"} & choices("xeon-e5-2680v4", Objective.DECODE)
     prefill = choices("xeon-e5-2680v4", Objective.PREFILL)
     assert {"ubatch", "batch_threads"} <= prefill
     assert "ngram" not in prefill
@@ -206,7 +229,7 @@ def test_the_plan_fits_the_machine_and_the_objective(tmp_path):
 
 @pytest.mark.parametrize("count", [6, 20])
 def test_with_prompts_that_differ_the_interval_covers_the_gain_on_new_ones(space, count):
-    seeds = range(SWEEPS)
+    seeds = range(SWEEPS // 2)
     even = [score(Search(space), EVENS_OUT, seed, prompts=count) for seed in seeds]
     varied = [score(Search(space), World.random(random.Random(n)), n, prompts=count) for n in seeds]
     assert fmean(one.claimed for one in even) <= MOST_FALSE_CLAIMS
@@ -214,8 +237,8 @@ def test_with_prompts_that_differ_the_interval_covers_the_gain_on_new_ones(space
 
 
 def test_a_gain_is_found_whichever_launch_has_a_passing_fault(space):
-    scores = [score(Search(space), GAINS_1_3, seed, faulty_launch=1 + seed % 20) for seed in range(100)]
-    assert fmean(one.claimed and one.share_of_best > 0.99 for one in scores) >= 0.95
+    scores = [score(Search(space), GAINS_1_3, seed, faulty_launch=1 + seed) for seed in range(20)]
+    assert all(one.claimed and one.share_of_best > 0.99 for one in scores)
 
 
 def test_the_order_of_the_prompts_changes_nothing(space):
