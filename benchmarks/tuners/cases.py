@@ -6,36 +6,39 @@ from pathlib import Path
 
 from mtptune.demo.models import sample_model
 
-ENGINES = ("ik", "native")
-MODELS = ("smollm2-1.7b", "granite-moe")
-DRAFTERS = {"smollm2-1.7b": "smollm2-135m"}
+ENGINES = ("ik", "mainline")
+MODELS = ("smollm2-1.7b", "smollm2-360m", "granite-moe")
+DRAFTERS = {"smollm2-1.7b": "smollm2-135m", "smollm2-360m": "smollm2-135m"}
 WORKLOADS = ("edit", "code", "prose")
-TOKENS = 64
+TOKENS = 48
 CONTEXT_TOKENS = 2048
 
-_SWITCH = ["on", "off"]
-_WITH_DRAFTER = {
-    "spec": ["none", "ngram", "draft", "ngram+draft"],
-    "draft_len": [2, 3, 4, 6, 16],
-    "draft_p_min": [0, 0.75],
-}
-# Two kinds that the search never tries are here, so that the grid can show what that costs.
+_WITH_DRAFTER = {"spec": ["none", "ngram", "draft", "ngram+draft"], "draft_len": [2, 3, 5, 8, 16]}
 _WITHOUT_DRAFTER = {
     "spec": ["none", "ngram", "ngram-simple", "ngram-map-k"],
-    "draft_len": [4, 8, 16, 32],
-    "threads": [1, 2],
+    "draft_len": [4, 8, 16],
+    "ngram_match": [4, 12],
 }
+# Timed with the picks, against their predictions. Their lengths are none that a search would launch.
+_PROBES = [
+    {"spec": "ngram", "ngram_match": 5, "draft_len": 7},
+    {"spec": "ngram-simple", "ngram_match": 3, "draft_len": 9},
+    {"spec": "draft", "draft_len": 9, "draft_p_min": 0},
+]
 
 
-def model_file(name, native_bin, out):
-    """The dense model in four bits, as most people run one. That also halves the time of its grids."""
-    if name not in DRAFTERS:
+def model_file(name, quantizer, out):
+    """The largest in four bits, as most people run one. That also halves the time that it takes."""
+    if name != MODELS[0]:
         return sample_model(name)
     path, partial = out / f"{name}.gguf", out / "partial.gguf"
     if not path.exists():
         out.mkdir(parents=True, exist_ok=True)
-        quantize = [native_bin / "llama-quantize", "--allow-requantize", sample_model(name), partial, "Q4_0"]
-        subprocess.run(quantize, check=True, capture_output=True)
+        subprocess.run(
+            [quantizer, "--allow-requantize", sample_model(name), partial, "Q4_0"],
+            check=True,
+            capture_output=True,
+        )
         partial.rename(path)
     return path
 
@@ -44,7 +47,7 @@ def model_file(name, native_bin, out):
 class Case:
     engine: str
     server: Path
-    native_bin: Path
+    release: Path  # a checkout of the release to compare with
     model: Path
     out: Path
     rounds: int
@@ -66,11 +69,11 @@ class Case:
 
     @property
     def grid(self):
-        """Mainline has no repacked form of Q8_0 on x86, so there the grid varies mmap instead."""
-        drafts = self.model.stem in DRAFTERS
-        loading = "repack" if drafts or self.engine == "ik" else "mmap"
-        drafting = _WITH_DRAFTER if drafts else _WITHOUT_DRAFTER
-        return drafting | {loading: _SWITCH, "flash_attn": _SWITCH}
+        return _WITH_DRAFTER if self.model.stem in DRAFTERS else _WITHOUT_DRAFTER
+
+    @property
+    def probes(self):
+        return [probe for probe in _PROBES if probe["spec"] != "draft" or self.model.stem in DRAFTERS]
 
     def command(self, flags):
         return [str(self.server), "-m", str(self.model), "-c", str(CONTEXT_TOKENS), *map(str, flags)]

@@ -4,13 +4,16 @@ import json
 import math
 import time
 from contextlib import ExitStack
+from statistics import fmean
 
 from benchmarks.tuners.cases import TOKENS
+from benchmarks.tuners.table import shown
 from mtptune.flags.commands.command import Command
 from mtptune.launch.builds.engine import inspect_engine
 from mtptune.launch.process.resource_monitor import Sampler
 from mtptune.launch.server.server import Server
 from mtptune.sweep.measure.runner import WARM_UP
+from mtptune.sweep.samples.stats import Estimate
 from mtptune.sweep.workloads.sampling import GREEDY
 
 SECONDS = 45
@@ -42,3 +45,7 @@ def measure(case):
             logs.append(math.log(pair[True][0] / pair[False][0]))
             shares.append(pair[True][1])
     saved.write_text(json.dumps({"logs": logs, "core_shares": shares}))
+    print(
+        f"Speed with sampling over without: {shown(Estimate(tuple(logs)))}; it took {fmean(shares):.2%} "
+        "of a core."
+    )

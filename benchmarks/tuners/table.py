@@ -1,85 +1,83 @@
 """The figures, as the table in docs/benchmarks.md."""
 
 import json
-import shlex
 from operator import attrgetter
-from statistics import fmean
+from pathlib import Path
+from statistics import median
 
 from benchmarks.tuners.cases import WORKLOADS
-from benchmarks.tuners.packaged import PEERS
-from mtptune.sweep.runs.folder import load_run
-from mtptune.sweep.samples.sample import grouped
-from mtptune.sweep.samples.stats import Estimate, level, ratio
+from mtptune.sweep.samples.sample import Sample
+from mtptune.sweep.samples.stats import level, ratio
 
+RESULTS = Path(__file__).parents[1] / "results" / "tuners"
 SPEED = attrgetter("decode_tps")
+SLOW_LOAD_S = 120
 
 
-def shown(estimate, digits=2):
+def shown(estimate):
     if estimate is None or (bounds := estimate.interval()) is None:
         return "unknown"
-    return "{:.{d}f} ({:.{d}f}-{:.{d}f})".format(estimate.value, *bounds, d=digits)
+    return "{:.2f} ({:.2f}-{:.2f})".format(estimate.value, *bounds)
 
 
-class Timing:
-    def __init__(self, case):
-        self.picks = json.loads((case.folder / "picks.json").read_text())
-        commands = list(dict.fromkeys(shlex.join(pick["argv"]) for pick in self.picks.values()))
-        ids = ["baseline", *(f"command-{number}" for number in range(2, len(commands) + 1))]
-        samples = grouped(load_run(case.folder / "retime").samples, attrgetter("config"))
-        self.samples = {
-            name: samples[ids[commands.index(shlex.join(pick["argv"]))]] for name, pick in self.picks.items()
-        }
+def column(picks):
+    def samples(name, only=None):
+        return [
+            Sample(
+                config=name,
+                engine="",
+                status="ok",
+                trial=str(n),
+                round=n,
+                workload=kind,
+                prompt=kind,
+                decode_tps=tps,
+            )
+            for n, kind, tps in picks[name]["timed"]
+            if only in (None, kind)
+        ]
 
-    def of(self, name, workload=None):
-        return [sample for sample in self.samples[name] if workload in (None, sample.workload)]
+    def over(name, other, workload=None):
+        return ratio(samples(name, workload), samples(other), SPEED)
 
-    def over(self, name, other, workload=None):
-        return ratio(self.of(name, workload), self.of(other), SPEED)
-
-    def cell(self, name, other, workload=None):
-        same = self.picks[name]["argv"] == self.picks[other]["argv"]
-        return "1, the same command" if same else shown(self.over(name, other, workload))
-
-    def best_peer(self, workload):
-        """Of those whose pick ran."""
-        gains = {name: gain for name in PEERS if (gain := self.over("sweep", name, workload))}
-        return min(gains, key=lambda name: gains[name].value)
-
-
-def column(case):
-    timing = Timing(case)
-    picks = timing.picks
-    cells = {"Engine defaults, tokens/s": f"{level(timing.of('defaults'), SPEED).value:.1f}"}
-    for name, pick in list(picks.items())[1:]:
-        cost = f"; {pick['launches']} launches, {pick['seconds'] / 60:.1f} min" if pick["launches"] else ""
-        cells[f"{name} over defaults"] = timing.cell(name, "defaults") + cost
-    if "grid" in picks:
-        cells["Sweep over the grid's best"] = timing.cell("sweep", "grid")
-        share = picks["sweep"]["launches"] / picks["grid"]["launches"]
-        cells["Sweep's launches over the grid's"] = f"{share:.2f}"
-    for workload in WORKLOADS:
-        cells[f"Sweep over the best peer, {workload}"] = timing.cell(
-            "sweep", timing.best_peer(workload), workload
+    def cell(name, other, workload=None):
+        return (
+            "1, the same command"
+            if picks[name]["argv"] == picks[other]["argv"]
+            else shown(over(name, other, workload))
         )
-    losses = [
-        f"{name} on {workload}"
-        for name in picks
-        for workload in WORKLOADS
-        if (gain := timing.over("sweep", name, workload)) and gain.verdict() == "slower"
-    ]
-    cells["Measurably faster than the sweep"] = ", ".join(losses) or "none"
-    clock = json.loads((case.folder / "clock.json").read_text())
-    cells["Own work, of the sweep's time"] = f"{1 - clock['waiting_s'] / clock['wall_s']:.1%}"
-    if (saved := case.folder / "sampling.json").exists():
-        watched = json.loads(saved.read_text())
-        cells["Speed with sampling over without"] = shown(Estimate(tuple(watched["logs"])), 3)
-        cells["The sampler's share of a core"] = f"{fmean(watched['core_shares']):.2%}"
+
+    def slow_s(pick):
+        return pick["seconds"] - pick["loading_s"] + SLOW_LOAD_S * pick["launches"]
+
+    sweep, probes = picks["sweep"], [name for name, pick in picks.items() if "predicted" in pick]
+    tuners = [name for name in picks if name not in ("defaults", "plain", *probes)]
+    cells = {"Engine defaults, tokens/s": f"{level(samples('defaults'), SPEED).value:.1f}"}
+    for name in tuners:
+        pick = picks[name]
+        cost = f"; {pick['launches']} launches, {pick['seconds'] / 60:.1f} min" if "launches" in pick else ""
+        cells[f"{name} over defaults"] = cell(name, "defaults") + cost
+    cells |= {f"sweep over {name}": cell("sweep", name) for name in tuners if name not in ("sweep", "flags")}
+    cells |= {f"sweep over defaults, {name}": cell("sweep", "defaults", name) for name in WORKLOADS}
+    cells["Launches to the first confirmed answer"] = str(sweep["launches_to_first_answer"])
+    cells["Time over 26daae6's, were a load two minutes"] = f"{slow_s(sweep) / slow_s(picks['26daae6']):.2f}"
+    cells |= {
+        f"{name}: predicted; measured": f"{picks[name]['predicted']:.2f}; {cell(name, 'plain')}"
+        for name in probes
+    }
+    cells["Median error"] = (
+        f"{median(abs(picks[n]['predicted'] / over(n, 'plain').value - 1) for n in probes):.0%}"
+    )
+    cells["mtptune's own CPU time, of the sweep's"] = f"{sweep['own_cpu_s'] / sweep['wall_s']:.1%}"
     return cells
 
 
-def markdown(cases):
-    columns = [column(case) for case in cases]
+def markdown():
+    saved = {
+        path.stem: map(json.loads, path.read_text().splitlines()) for path in sorted(RESULTS.glob("*.jsonl"))
+    }
+    columns = [column({pick["name"]: pick for pick in picks}) for picks in saved.values()]
     names = dict.fromkeys(name for cells in columns for name in cells)
-    rows = [["", *(case.name for case in cases)], ["---"] * (1 + len(cases))]
+    rows = [["", *saved], ["---"] * (1 + len(saved))]
     rows += [[name, *(cells.get(name, "not run") for cells in columns)] for name in names]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
