@@ -64,7 +64,8 @@ class Candidate:
             if self.build.gpu is False:
                 return "this build has no GPU back end, or sees no device"
             if self.machine and self.machine.gpus and not self.setup.cards:
-                return f"{' and '.join(card_variables(self.setup.env))} hides every GPU"
+                given = " ".join(map("=".join, card_variables(self.setup.env).items()))
+                return f"{given} hides every GPU"
         return "the device is set to none" if self.extra.value("-dev") == "none" else None
 
     @cached_property

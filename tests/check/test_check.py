@@ -122,7 +122,8 @@ def ids(outcome):
 @pytest.mark.parametrize("name", CASES)
 def test_each_posted_command_gets_its_review(cli, tmp_path, name):
     case = CASES[name]
-    (tmp_path / "gpu.yaml").write_text(GPU_HOST)
+    third = ", {name: C, vram_mib: 24576}]" if "DEVICES=2" in case["command"] else "]"
+    (tmp_path / "gpu.yaml").write_text(GPU_HOST.replace("]", third))
     profile = "xeon-e5-2680v4" if name.startswith("cpu-only") else tmp_path / "gpu.yaml"
     options = ("--shell", case["shell"], "--engine", case["engine"], "--profile", profile, "--json")
     data = cli("check", case["command"], *options).json
