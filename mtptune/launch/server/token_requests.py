@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from mtptune.launch.logs.failure import Failure, ServerError
@@ -12,7 +13,7 @@ from mtptune.launch.server.client import Client
 from mtptune.launch.server.completion import Completion, completion_from
 
 _NATIVE, _OPENAI = "/completion", "/v1/completions"
-_GREEDY = {"temperature": 0}
+_GREEDY = {"temperature": 0, "logit_bias": []}  # ik keeps a bias, and ignore_eos, until it is given another
 _TOP_K = 10  # the engines' draft samplers share the probability among so many
 _FIRST_RUN, _LONGEST_RUN = 3, 24  # tokens guessed in one request; what follows a miss is wasted
 _BIAS = 50.0  # in logits: enough to win, and too little to round the others' probabilities to 0
@@ -71,14 +72,12 @@ def guess(client: Client, prompt: Sequence[int], answer: Sequence[int], *, stall
     while (done := len(is_right)) < len(answer):
         body = {**_GREEDY, "prompt": [*prompt, *answer[:done]], "cache_prompt": True, "n_probs": _TOP_K}
         count = min(run, longest, len(answer) - done)
-        completion, pieces = _stream(client, path, body | {"n_predict": count}, stall_s)
+        completion, pieces = _guess_run(client, path, body | {"n_predict": count}, stall_s)
         if not done:
             prefill_tps = completion.prefill_tps
         elif completion.prompt_tokens > _LONGEST_RUN:
             longest = 1  # a recurrent model cannot take tokens back, and has read the prompt again
-        if len(pieces) < completion.tokens:
-            pieces = pieces[: next((i for i, p in enumerate(pieces) if not p.text.isascii()), None)]
-        for piece in pieces or _guess_at_part(client, path, body, stall_s):
+        for piece in pieces:
             if not piece.logprobs:
                 return None
             best, logprob = next(iter(piece.logprobs.items()))
@@ -86,30 +85,37 @@ def guess(client: Client, prompt: Sequence[int], answer: Sequence[int], *, stall
             is_right.append(best == answer[len(is_right)])
             if piece.token != answer[len(is_right) - 1]:
                 break
-        if len(is_right) == done:
-            return None
         run = 2 * count if is_right[-1] else _FIRST_RUN
-    return Guessed(is_right, sureness, _step_ms(client, prompt, answer, stall_s), prefill_tps)
+    return Guessed(is_right, sureness, _step_ms(client, prompt, stall_s), prefill_tps)
 
 
-def _guess_at_part(client: Client, path: str, body: Mapping[str, Any], stall_s: float) -> list[_Piece]:
-    """Where the guess is part of a character, force a whole one out to carry the probabilities."""
+def _guess_run(
+    client: Client, path: str, body: Mapping[str, Any], stall_s: float
+) -> tuple[Completion, list[_Piece]]:
+    """The first tokens, as far as each has an event of its own."""
+    try:
+        completion, pieces = _stream(client, path, body, stall_s)
+        if len(pieces) < completion.tokens:
+            pieces = list(takewhile(lambda piece: piece.text.isascii(), pieces))
+        if pieces:
+            return completion, pieces
+    except ServerError as error:
+        if error.failure.kind != "request_error":  # some builds refuse text that starts inside a character
+            raise
+    # The first is part of a character, so a whole one is forced out to carry the probabilities.
     carrier = _tokenize(client, "~")[-1]
     forced = {**body, "n_predict": 1, "n_probs": _TOP_K + 1, "logit_bias": [[carrier, _BIAS]]}
-    return [
-        _Piece(
-            piece.token, "", dict([pair for pair in piece.logprobs.items() if pair[0] != carrier][:_TOP_K])
-        )
-        for piece in _stream(client, path, forced, stall_s)[1]
-    ]
+    completion, pieces = _stream(client, path, forced, stall_s)
+    others = [pair for piece in pieces for pair in piece.logprobs.items() if pair[0] != carrier]
+    return completion, [_Piece(carrier, "", dict(others[:_TOP_K]))]
 
 
-def _step_ms(client: Client, prompt: Sequence[int], answer: Sequence[int], stall_s: float) -> float | None:
+def _step_ms(client: Client, prompt: Sequence[int], stall_s: float) -> float | None:
     """Timed apart, as the probabilities can cost a small drafter as much as the token."""
-    tokens, sampling = [*prompt, *answer[:-_TIMED_TOKENS]], {**_GREEDY, "ignore_eos": True}
+    sampling = {**_GREEDY, "ignore_eos": True}
     runs = [
         client.complete(
-            tokens, max_tokens=_TIMED_TOKENS, sampling=sampling, stall_s=stall_s, reuses_cache=True
+            prompt, max_tokens=_TIMED_TOKENS, sampling=sampling, stall_s=stall_s, reuses_cache=True
         )
         for _ in range(_TIMED_RUNS)
     ]

@@ -45,7 +45,7 @@ class ModelStage:
         longest = min(self.length, room) if self.minds_room else self.length
         length = min(longest, self.sure[done])
         steps = min(longest, length + 1)  # the unsure token had to be computed too
-        length = length or self.keeps_first
+        length = min(length, room) or self.keeps_first
         right = 0 if self.is_misled else min(length, self.right[done])
         if self.block:
             self.passes[self.block] += 1

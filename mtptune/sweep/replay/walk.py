@@ -1,5 +1,6 @@
 """Walking recorded answers as a server would: draft, accept what is right and one token more, and count."""
 
+import sys
 from collections.abc import Sequence
 
 from mtptune.flags.commands.speculation_flags import MATCHING_KINDS, Stage, is_option_flag, stage_holding
@@ -59,11 +60,12 @@ def replay(
     guesses: Sequence[Guesses] | None = None,
     *,
     block: int | None = None,
+    is_recurrent: bool = False,
 ) -> list[Tally]:
     """What one fresh server with one slot would do on these requests, in order.
 
     A stage with weights needs `guesses`, one for each recording. With `block`, each of its drafts takes one
-    pass of that many tokens.
+    pass of that many tokens. `is_recurrent` is of the model, and adds the passes that its rollbacks take.
     """
     recordings, stages = tuple(recordings), _stages(settings, dialect)
     lookups = [
@@ -73,10 +75,12 @@ def replay(
     ]
     lengths = [_option(stage, "n_max") or dialect.defaults["draft_len"] for stage in stages.values()]
     cut = max(lengths, default=0) if dialect.cuts_at_longest_stage else None
-    model = None
+    model, snapshots = None, 0
     if kind := next((kind for kind in settings.drafters if kind.uses_model), None):
         length, p_min = (settings.or_default(name, dialect) for name in ("draft_len", "draft_p_min"))
         model = ModelStage(kind, dialect, length, p_min, block)
+        snapshots = model.length * kind.snapshots_state
+    redoes_over = snapshots if is_recurrent and not dialect.snapshots_longest_stage else sys.maxsize
     tallies = [Tally() for _ in recordings]
     for request, (recording, tally) in enumerate(zip(recordings, tallies, strict=True)):
         for lookup in lookups:
@@ -84,7 +88,7 @@ def replay(
         if model:
             assert guesses is not None
             model.begin(recording, guesses[request], tally.drafter_passes)
-        _walk(recording, lookups, model, cut or recording.max_tokens, tally)
+        _walk(recording, lookups, model, cut or recording.max_tokens, redoes_over, tally)
     return tallies
 
 
@@ -103,8 +107,14 @@ def _option(stage: Stage, key: str) -> int | None:
 
 
 def _walk(
-    recording: Recording, lookups: list[Lookup], model: ModelStage | None, cut: int, tally: Tally
+    recording: Recording,
+    lookups: list[Lookup],
+    model: ModelStage | None,
+    cut: int,
+    redoes_over: int,
+    tally: Tally,
 ) -> None:
+    """Of a rejected draft longer than `redoes_over`, the right part and the next token are run again."""
     answer, prompt_len, passes = recording.answer, len(recording.prompt), tally.passes
     done, end = 1, len(answer)
     while done < end:
@@ -116,17 +126,21 @@ def _walk(
                 most = min(drafted, end - done)
                 while accepted < most and draft[accepted] == answer[done + accepted]:
                     accepted += 1
-                lookup.accept(len(draft), accepted)
+                lookup.accept(len(draft), accepted + (drafted > max(accepted, redoes_over)))
                 break
+        is_own = room > 0 and not drafted
         if model:
-            if is_own := room > 0 and not drafted:
+            if is_own:
                 drafted, accepted = model.draft(done, room)
-                if drafted > room:
-                    drafted, accepted = room, min(accepted, room)
             model.follow(drafted, accepted, is_own=is_own)
         passes[drafted + 1] += 1
-        if drafted:
-            tally.drafted += drafted
-            tally.accepted += accepted
-            tally.rollbacks += accepted < drafted
+        tally.drafted += drafted
+        tally.accepted += accepted
         done += accepted + 1
+        if accepted < drafted:
+            tally.rollbacks += 1
+            if drafted > redoes_over:
+                passes[accepted + 2] += 1
+                done += 1
+                if model:
+                    model.follow(accepted + 1, accepted + 1, is_own=is_own)

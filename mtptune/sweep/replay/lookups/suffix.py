@@ -69,7 +69,8 @@ class Suffix(Lookup):
 
     def _follow(self, runs: list[_Run]) -> tuple[_Run, list[float]]:
         """The commonest way on, and the tokens that each prefix of it is expected to gain."""
-        total, counts = len(runs), []
+        total = len(runs)
+        counts: list[int] = []
         path: list[int] = []
         while True:
             branches: dict[int, list[_Run]] = {}
