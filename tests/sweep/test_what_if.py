@@ -22,7 +22,7 @@ def prompts(tmp_path):
 
 def test_a_run_answers_for_settings_that_it_never_launched(cli, server_path, small_model, prompts, tmp_path):
     run, fixed = tmp_path / "run", ("threads=1", "batch_threads=1", "ctx=256", "flash_attn=on", "ubatch=128")
-    args = ("--engine", server_path, "--prompts", prompts, "--tokens", 32, "--budget", "1h")
+    args = ("--engine", server_path, "--prompts", prompts, "--tokens", 32, "--budget", "40s")
     outcome = cli("sweep", small_model, *args, *(f"--set={one}" for one in fixed), "-o", run, "--json")
     assert outcome.code == 0, outcome.err
     assert any(point["measured_gain"] is None for point in outcome.json["surface"])
