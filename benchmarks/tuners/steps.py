@@ -66,12 +66,14 @@ def release(case):
 
 def picks(case):
     """In the order of the last timing, where the sweep stands beside those that it must match."""
-    swept, released, whole = (load_run(case.folder / name) for name in ("sweep", "release", "grid"))
+    swept, released = (load_run(case.folder / name) for name in ("sweep", "release"))
     found = {"defaults": {"argv": swept.result.baseline.argv}}
     found["flags"] = {"argv": json.loads(mtptune("flags", *case.subject, "--json"))["argv"]}
-    found["random"] = replay.typical_pick(whole, swept.result.seconds)
-    # The grid's leader, even if its own confirmation was too short to prove it.
-    found["grid"] = _cost(whole) | {"argv": whole.result.comparisons[0].argv}
+    if (case.folder / "grid").exists():
+        whole = load_run(case.folder / "grid")
+        found["random"] = replay.typical_pick(whole, swept.result.seconds)
+        # The grid's leader, even if its own confirmation was too short to prove it.
+        found["grid"] = _cost(whole) | {"argv": whole.result.comparisons[0].argv}
     found["sweep"] = _cost(swept) | json.loads((case.folder / "clock.json").read_text())
     found["26daae6"] = _cost(released)
     for name in packaged.PEERS:

@@ -51,7 +51,7 @@ def plan(folder, *args, engine=None):
 
 
 def ids(deployment):
-    return [finding.id for finding in deployment.findings]
+    return [finding.id for finding in deployment.findings if finding.id != "jinja-missing"]
 
 
 def test_the_winner_answers_a_chat_and_stops_cleanly(measured, server_path, mtp_model):

@@ -152,7 +152,7 @@ def test_a_shorter_match_starts_ngram_drafts_sooner(server_path, small_model, tm
         command = render(settings, caps, program=str(server_path), model=str(small_model)).command
         with Server(command, caps, tmp_path / "log") as server:
             # The answer is begun for it, so that even a small model goes on copying.
-            begun = server.client._tokenize("item a, item b,", add_special=False)
+            begun = server.client.tokenize("item a, item b,", add_special=False)
             prompt = server.client.prompt_tokens(ask) + begun
             answer = server.client.complete(prompt, max_tokens=32, sampling={"temperature": 0})
         accepted[match] = answer.accepted or 0

@@ -97,7 +97,7 @@ class World:
 
     def true_tps(self, settings, workloads=WORKLOADS):
         gains = [
-            drafting(self, settings.spec, settings.draft_len, settings.draft_p_min, name, luck)[0]
+            drafting(self, settings.spec, settings.draft_len or 16, settings.draft_p_min, name, luck)[0]
             for name, luck in product(workloads, PROMPT_LUCK)
         ]
         return self.plain_tps(settings) * geometric_mean(gains)
@@ -173,7 +173,7 @@ class SimulatedRunner:
             workload, name = prompt.messages[0]["content"].split()[-2:]
         luck = random.Random(f"{self.seed} {name}").choice(PROMPT_LUCK)
         gain, drafted, alive = drafting(
-            self.world, settings.spec, settings.draft_len, settings.draft_p_min, workload, luck
+            self.world, settings.spec, settings.draft_len or 16, settings.draft_p_min, workload, luck
         )
         passes = (TOKENS - 1) / (1 + sum(alive))
         speed = self.world.plain_tps(settings) * gain * noise
@@ -214,6 +214,7 @@ class Score:
     covered: bool
     share_of_best: float
     launches: int
+    launches_to_first_answer: int
 
 
 def score(strategy, world, seed, loudness=1, *, prompts=None, faulty_launch=None):
@@ -237,4 +238,7 @@ def score(strategy, world, seed, loudness=1, *, prompts=None, faulty_launch=None
         covered=challenger.gain_low <= truth <= challenger.gain_high,
         share_of_best=true_tps(result.best) / world.best_tps(),
         launches=len(runner.trials),
+        launches_to_first_answer=max(
+            n for n, trial in enumerate(runner.trials, 1) if trial.stage == "confirm"
+        ),
     )

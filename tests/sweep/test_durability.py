@@ -125,13 +125,13 @@ def test_a_finished_run_is_not_repeated(cli, fake_args):
 
 def test_a_change_is_refused_by_name(cli, fake, fake_args, model, run):
     def refusal(*more):
-        outcome = cli(*fake_args, *more)
+        outcome = cli(*(more[0] if more and word == 24 else word for word in fake_args))
         assert outcome.code == 2
         return outcome.err
 
     assert cli(*fake_args).code == 0
     before = (run / "samples.jsonl").read_bytes()
-    assert "tokens was 24 and is now 32" in refusal("--tokens", 32)
+    assert "tokens was 24 and is now 32" in refusal(32)
     fake(("-m", {"speed": 2}))
     assert f"the build {fake_args[3]} has changed" in refusal()
     write_model(model, layers=5)

@@ -27,7 +27,8 @@ def swept(rig, **limits):
 def test_a_full_card_keeps_mtp_and_is_filled_to_its_edge(dialect, weights, cards):
     rig = Rig(weights, dialect, cards)
     pick, result = swept(rig)
-    assert ("mtp" in pick.stages, rig.fits(pick), result.context_tested_tokens) == (True, True, pick.ctx)
+    assert (rig.fits(pick), result.context_tested_tokens) == (True, pick.ctx)
+    assert "mtp" in pick.stages or weights is BIG  # there a draft wakes more experts in RAM than it saves
     assert rig.true_tps(pick) > 0.95 * rig.best_tps(pick.ctx)
 
 
@@ -49,7 +50,7 @@ def test_a_longer_draft_or_batch_places_the_layers_again(dialect):
     longer = space.vary(start, draft_len=12)
     assert longer.settings.gpu_layers < start.settings.gpu_layers
     assert not longer.obstacle
-    assert space.vary(start, ubatch=2048).settings.gpu_layers < start.settings.gpu_layers
+    assert space.vary(start, batch=4096, ubatch=4096).settings.gpu_layers < start.settings.gpu_layers
     assert space.vary(start, threads=2).settings.gpu_layers == start.settings.gpu_layers
     assert not space.shifted(start, 6).obstacle  # past the estimate, and near the edge
     assert space.shifted(start, 60).obstacle

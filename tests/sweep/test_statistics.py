@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from mtptune.sweep.runs.draft_curve import best_length, curves
+from mtptune.sweep.runs.draft_curve import curves
 from mtptune.sweep.samples.objective import Metric, Objective
 from mtptune.sweep.samples.sample import Sample
 from mtptune.sweep.samples.stats import Estimate, level, ratio
@@ -73,7 +73,7 @@ def test_two_draft_lengths_predict_the_others():
 
     found = curves([sample("plain", 0, 10), drafted(2), drafted(6)])
     assert found[0].predicted[3].gain == pytest.approx(2.7731 / 1.4, rel=0.01)
-    assert best_length(found) == 4
+    assert max(found[0].predicted, key=lambda point: point.gain).draft_len == 4
 
 
 PROSE = "The tide follows the moon, which rises later each day, and so the harbour fills later too. "

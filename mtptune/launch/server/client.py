@@ -112,9 +112,9 @@ class Client:
 
     def _with_one_bos(self, text: str) -> list[int]:
         """Templates may write the BOS token themselves, and then the tokenizer must not add a second."""
-        tokens = self._tokenize(text, add_special=True)
+        tokens = self.tokenize(text, add_special=True)
         is_doubled = len(tokens) > 1 and tokens[0] == tokens[1]
-        return tokens[1:] if is_doubled and self._tokenize("", add_special=True)[:1] == tokens[:1] else tokens
+        return tokens[1:] if is_doubled and self.tokenize("", add_special=True)[:1] == tokens[:1] else tokens
 
     def complete(
         self,
@@ -145,8 +145,8 @@ class Client:
                 first = now_ms if first is None else first
                 pieces.append(str(event.get("content") or ""))
                 if event.get("stop"):
-                    return self._count(completion_from(event, "".join(pieces), ttft_ms=first, wall_ms=now_ms))
-        raise self._lost("the stream ended before the answer did")
+                    return self.count(completion_from(event, "".join(pieces), ttft_ms=first, wall_ms=now_ms))
+        raise self.lost("the stream ended before the answer did")
 
     def converse(
         self,
@@ -170,16 +170,16 @@ class Client:
                     first_ms = first_ms or now_ms
                     pieces.append(piece)
         if now_ms is None or "timings" not in last:
-            raise self._lost("the stream ended before the answer did")
-        return self._count(completion_from(last, "".join(pieces), ttft_ms=first_ms or now_ms, wall_ms=now_ms))
+            raise self.lost("the stream ended before the answer did")
+        return self.count(completion_from(last, "".join(pieces), ttft_ms=first_ms or now_ms, wall_ms=now_ms))
 
-    def _count(self, completion: Completion) -> Completion:
+    def count(self, completion: Completion) -> Completion:
         if completion.drafted or completion.tokens > 2:
             with self._counting:
                 self.drafted = (self.drafted or 0) + completion.drafted
         return completion
 
-    def _tokenize(self, text: str, *, add_special: bool) -> list[int]:
+    def tokenize(self, text: str, *, add_special: bool) -> list[int]:
         tokens = self.ask("/tokenize", {"content": text, "add_special": add_special}).get("tokens")
         if not isinstance(tokens, list) or not all(isinstance(token, int) for token in tokens):
             raise self._strange("/tokenize")
@@ -206,7 +206,7 @@ class Client:
         except httpx2.TimeoutException:
             raise _stalled(silence_s) from None
         except httpx2.HTTPError as error:
-            raise self._lost(str(error) or type(error).__name__) from None
+            raise self.lost(str(error) or type(error).__name__) from None
 
     def _chunks(self, response: httpx2.Response) -> Iterator[bytes]:
         total = 0
@@ -258,7 +258,7 @@ class Client:
         fix = "Check the address, and see the server's log."
         return ServerError(Failure("request_error", cause, fix, REFUSED))
 
-    def _lost(self, why: str) -> ServerError:
+    def lost(self, why: str) -> ServerError:
         cause = f"No answer from the server at {self.url}: {self._safe(why)}."
         return ServerError(Failure("crash", cause, "Check that it is running, and see its log."))
 

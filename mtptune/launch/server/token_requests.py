@@ -55,7 +55,7 @@ def record(
     ids_too = {"n_probs": 1, "post_sampling_probs": True} if path == _OPENAI else {}
     body = {**sampling, **ids_too, "prompt": list(tokens), "n_predict": max_tokens}
     completion, pieces = _stream(client, path, body | {"cache_prompt": reuses_cache}, stall_s)
-    client._count(completion)
+    client.count(completion)
     ids = [piece.token for piece in pieces]
     if len(ids) < completion.tokens:
         ids = [token for piece in pieces for token in _with_unsent(client, piece)]
@@ -139,7 +139,7 @@ def _with_unsent(client: Client, piece: _Piece) -> list[int]:
 
 
 def _tokenize(client: Client, text: str) -> list[int]:
-    return client._tokenize(text, add_special=False)
+    return client.tokenize(text, add_special=False)
 
 
 def _stream(
@@ -160,7 +160,7 @@ def _stream(
             pieces += own
             if is_last:
                 return completion_from(event, "".join(texts), ttft_ms=first_ms, wall_ms=now_ms), pieces
-    raise client._lost("the stream ended before the answer did")
+    raise client.lost("the stream ended before the answer did")
 
 
 def _read(event: Mapping[str, Any]) -> tuple[str, bool, list[_Piece]]:

@@ -64,7 +64,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
     def planned_for(header: Header) -> Strategy:
         if header.method == 1:
             space = space_on(header.profile, adds_jinja=False)
-            return CarriedOver(space, strategy(space)) if options.kind == "search" else strategy(space)
+            return CarriedOver(space, strategy(space)) if options.kind != "drafter" else strategy(space)
         return strategy(first if header.profile == here else space_on(header.profile))
 
     first = space_on(here)

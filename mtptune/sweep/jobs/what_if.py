@@ -82,7 +82,14 @@ def what_if(folder: Path, asked: Settings) -> WhatIf:
         raise InputError(f"That cannot run. {config.obstacle}", "Change --set.")
 
     blocks = {name: block_draft_len(draft) for name, draft in space.draft_names.items()}
-    predictor = Predictor(samples, engine.caps.traits, engine.name, run.header.request["tokens"], blocks)
+    predictor = Predictor(
+        samples,
+        engine.caps.traits,
+        engine.name,
+        run.header.request["tokens"],
+        blocks,
+        space.model.is_recurrent,
+    )
     costs = blended(_weighted_costs(samples, start.settings, engine.name))
     mine, winners, baselines = (
         predictor.predict(Settings.from_values(one), costs)

@@ -64,6 +64,7 @@ class Predictor:
     engine: str
     answer_tokens: int
     blocks: Mapping[str | None, int | None] = field(default_factory=dict)  # by `draft_model`
+    is_recurrent: bool = False
 
     def __post_init__(self) -> None:
         self._tallies: dict[tuple[Settings, int], list[Tally] | None] = {}
@@ -151,6 +152,7 @@ class Predictor:
             self.dialect,
             self._recordings,
             block=self.blocks.get(settings.draft_model) if DFLASH in kinds else None,
+            is_recurrent=self.is_recurrent,
         )
         if not any(kind.uses_model for kind in kinds):
             return walk()

@@ -83,7 +83,13 @@ def clear_leaders(
             leads.append((own[top] - own[winner], part, top))
     chosen: dict[Config, list[str]] = {}
     for lead, part, config in sorted(leads, key=lambda item: -item[0]):
-        if lead >= SPECIALIST_LEAD and (config in chosen or len(chosen) < MOST_SPECIALISTS):
+        own = gains[part]
+        # One that is in already may do as well, and costs no launches of its own.
+        present = max(chosen, key=lambda one: own.get(one, -math.inf), default=config)
+        behind = own[config] - own.get(present, -math.inf)
+        if behind < SPECIALIST_LEAD / 2 or len(chosen) == MOST_SPECIALISTS:
+            config, lead = present, lead - behind
+        if lead >= SPECIALIST_LEAD:
             chosen.setdefault(config, []).append(part)
     return chosen
 

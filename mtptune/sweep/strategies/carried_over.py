@@ -1,4 +1,4 @@
-"""Ending a run that an earlier search had brought as far as its confirmation."""
+"""Ending a run that an earlier search or grid had brought as far as its confirmation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from mtptune.sweep.steps.space import Space
 
 @dataclass
 class CarriedOver:
-    """Any other run of that search begins again under `fresh`, and keeps its samples."""
+    """Any other goes on under `fresh`, which launches again only what today's proposal has changed."""
 
     space: Space
     fresh: Strategy

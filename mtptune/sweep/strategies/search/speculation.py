@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain
+from operator import attrgetter
 from statistics import fmean
 
 import numpy as np
@@ -16,7 +17,7 @@ from mtptune.sweep.measure.session import Session
 from mtptune.sweep.replay.costs import Costs
 from mtptune.sweep.replay.predictor import Prediction, Predictor, drafting_of
 from mtptune.sweep.runs.result import Change, Forecast
-from mtptune.sweep.samples.sample import Sample, depth_slice, slices
+from mtptune.sweep.samples.sample import Sample, depth_slice, grouped, slices
 from mtptune.sweep.samples.stats import drafted_any
 from mtptune.sweep.steps import edge
 from mtptune.sweep.steps.finalists import clear_leaders
@@ -69,6 +70,7 @@ class Speculation:
         self.parts = [*names, *map(depth_slice, self.session.depths)]
         self.predicted = cache(lambda settings: self.predictor.predict(settings, self.costs))
         self.variants: list[Entrant] = []
+        self._repeated: set[tuple[str | None, str | None]] = set()
         self.floors = np.full(len(self.parts), -np.inf)
 
     @cached_property
@@ -192,27 +194,30 @@ class Speculation:
         return [self._as_objective(math.log(gains.get(part, usual))) + entrant.shift for part in self.parts]
 
     def _misses(self, entrant: Entrant) -> list[float] | None:
-        """By how much its launches beat the prediction on each part, on the prompts that they answered."""
-        samples = self.launched.get(entrant.config, [])
-        by_part = defaultdict(list)
-        for sample in samples:
-            speeds, plain = (
-                log_speeds([sample], self.session.metric.objective).get(sample.prompt or ""),
-                self.plain_speeds.get(sample.prompt or ""),
-            )
-            if speeds and plain:
-                foreseen = (
-                    entrant.prediction.by_prompt.get(sample.prompt or "", entrant.prediction.gain)
-                    if entrant.prediction
-                    else 1
-                )
-                miss = self._as_objective(speeds[0] - plain[0], speeds[1] - plain[1]) - self._as_objective(
-                    math.log(foreseen)
-                )
+        """By how much it beat the prediction on each part. Of two launches, the nearer one counts."""
+        launches = grouped(self.launched.get(entrant.config, []), attrgetter("round")).values()
+        found = filter(None, (self._launch_misses(entrant, own) for own in launches))
+        return min(found, key=lambda misses: abs(fmean(misses)), default=None)
+
+    def _launch_misses(self, entrant: Entrant, launch: Sequence[Sample]) -> list[float] | None:
+        prediction, seen = entrant.prediction, log_speeds(launch, self.session.metric.objective)
+        by_part, idle = defaultdict(list), []
+        for sample in launch:
+            prompt = sample.prompt or ""
+            if (speeds := seen.get(prompt)) and (plain := self.plain_speeds.get(prompt)):
+                foreseen = prediction.by_prompt.get(prompt, prediction.gain) if prediction else 1
+                gain = self._as_objective(speeds[0] - plain[0], speeds[1] - plain[1])
+                miss = gain - self._as_objective(math.log(foreseen)) - entrant.shift
                 for part in slices(sample.workload, sample.at_depth):
-                    by_part[part].append(miss - entrant.shift)
-        usual = fmean(chain(*by_part.values())) if by_part else None
-        return None if usual is None else [fmean(by_part.get(part, [usual])) for part in self.parts]
+                    by_part[part].append(miss)
+                idle += [miss] * (not sample.drafted)
+        if not by_part:
+            return None
+        # A lookup that finds nothing costs nothing, so such answers show the luck of the launch.
+        is_lookup = not any(kind.uses_model for kind in entrant.config.settings.drafters)
+        luck = fmean(idle) if idle and is_lookup and self.decode_share == 1 else 0
+        usual = fmean(chain(*by_part.values()))
+        return [fmean(by_part.get(part, [usual])) - luck for part in self.parts]
 
     @property
     def _noise(self) -> float:
@@ -310,6 +315,13 @@ class Speculation:
         if leader != self.plain and leader not in self.launched:
             return math.inf, leader
         entrants, belief = self._belief()
+        for entrant, spread in zip(entrants, self._spreads(entrants), strict=True):
+            # Against an exact replay, one launch is likelier to be the one that is wrong.
+            is_belied = entrant.prediction and entrant.prediction.is_exact and spread == BLIND_SPREAD
+            rounds = {sample.round for sample in self.launched.get(entrant.config, ()) if sample.timed}
+            if is_belied and len(rounds) == 1 and entrant.family not in self._repeated:
+                self._repeated.add(entrant.family)
+                return math.inf, entrant.config
         scores = self._scores(entrants, belief)
         if not (
             new := [

@@ -171,7 +171,12 @@ class _Run:
             blocks = {name: block_draft_len(draft) for name, draft in self.space.draft_names.items()}
             tokens = self.session.metric.answer_tokens
             self.predictors[engine.name] = Predictor(
-                self.session.samples, engine.caps.traits, engine.name, tokens, blocks
+                self.session.samples,
+                engine.caps.traits,
+                engine.name,
+                tokens,
+                blocks,
+                self.space.model.is_recurrent,
             )
         return self.predictors[engine.name]
 
