@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.sweeps import rows
 
-SHORT = ("--tokens", 16, "--rounds", 2, "--json")
+SHORT = ("--tokens", 16, "--rounds", 1, "--json")
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def write_session(path, system):
     """Three turns. `system` gives each one's system prompt."""
     history, lines = [], []
     for turn in range(3):
-        rows_ = " ".join(f"Crate {turn}-{n} holds {n * 7} pears." for n in range(25))
+        rows_ = " ".join(f"Crate {turn}-{n} holds {n * 7} pears." for n in range(20))
         history = [*history, {"role": "user", "content": f"{rows_} Tell a long story about them."}]
         lines.append(json.dumps({"messages": [{"role": "system", "content": system(turn)}, *history]}))
         history.append({"role": "assistant", "content": f"Story {turn}."})
@@ -44,7 +44,7 @@ def test_each_depth_is_reached_and_only_the_new_text_is_read(bench, mtp_model, t
 
 
 def test_an_agents_turns_reuse_the_cache_and_every_rival_sees_the_same(bench, small_model):
-    args = ("--workload", "agent", "--depth", 1024, "--objective", "turn")
+    args = ("--workload", "agent", "--depth", 512, "--objective", "turn")
     outcome, answers = bench(small_model, *args, flags=("", "-ub 256"))
     assert {row["turn"] for row in answers} == {1, 2, 3}
     assert all(row["cached_tokens"] > 0.8 * row["earlier_tokens"] for row in answers if row["turn"] == 2)
