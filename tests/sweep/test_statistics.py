@@ -59,7 +59,7 @@ def test_a_void_sample_does_not_tilt_the_mix():
 def test_objectives():
     one = sample("a", 0, 20, prefill_tps=300, ttft_ms=1000, joules=50.5)
     values = [Metric(objective, answer_tokens=41)(one) for objective in Objective]
-    assert values == pytest.approx([20, 300, 1 / 3, 2])
+    assert values == pytest.approx([20, 300, 1 / 3, 2, None])  # it is no turn of a session
     assert Metric(Objective.ENERGY)(sample("a", 0, 20)) is None
 
 

@@ -286,6 +286,7 @@ class Speculation:
         }
         is_fit = [not (self.session.is_out(e.config) or e.family in is_idle | failed) for e in entrants]
         slack = np.sqrt(np.diag(belief.covariance).clip(0)) * [not e.prediction for e in entrants]
+        slack += [self._noise * (e.config in self.launched) for e in entrants]  # one answer is no proof
         holds = (belief.mean + slack[:, None] >= self.floors)[:, : len(self.session.workloads.names)].all(
             axis=1
         )
