@@ -19,6 +19,7 @@ from mtptune.sweep.samples.sample import CONFIRM, grouped
 from mtptune.sweep.workloads.builtin.prompts import builtin_prompt
 
 WORK = ("--tokens", TOKENS, "--workload", ",".join(WORKLOADS))
+SEARCH = (*WORK, "--budget", "5m")
 SUBJECTS = 32  # of each built-in workload; searches begin at the first, and the last timing at the last
 
 
@@ -31,7 +32,7 @@ def grid(case):
     if not (case.folder / "grid" / "result.json").exists():
         (case.folder / "grid.yaml").write_text(json.dumps(case.grid))
         mtptune(
-            "sweep", *case.subject, *WORK, "--grid", case.folder / "grid.yaml", "-o", case.folder / "grid"
+            "sweep", *case.subject, *SEARCH, "--grid", case.folder / "grid.yaml", "-o", case.folder / "grid"
         )
 
 
@@ -55,13 +56,13 @@ def sweep(case):
         return
     shutil.rmtree(folder, ignore_errors=True)
     began_s = time.monotonic()
-    printed = mtptune("sweep", *case.subject, *WORK, "-o", folder, module="benchmarks.tuners.clocked")
+    printed = mtptune("sweep", *case.subject, *SEARCH, "-o", folder, module="benchmarks.tuners.clocked")
     wall_s = time.monotonic() - began_s
     clock.write_text(json.dumps({"wall_s": wall_s} | json.loads(printed.splitlines()[-1])))
 
 
 def release(case):
-    mtptune("sweep", *case.subject, *WORK, "-o", case.folder / "release", checkout=case.release)
+    mtptune("sweep", *case.subject, *SEARCH, "-o", case.folder / "release", checkout=case.release)
 
 
 def picks(case):
