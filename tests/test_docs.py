@@ -47,11 +47,11 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_example_files_can_be_read(tmp_path):
-    for language, reader, count in (
-        ("yaml", read_grid, 4),
-        ("json", lambda path: read_prompts(path).prompts, 2),
+    for page, language, reader, count in (
+        ("tuning.md", "yaml", read_grid, 4),
+        ("prompts.md", "json", lambda path: read_prompts(path).prompts, 2),
     ):
-        (tmp_path / "example").write_text(blocks(ROOT / "docs" / "tuning.md", language)[0])
+        (tmp_path / "example").write_text(blocks(ROOT / "docs" / page, language)[0])
         assert len(reader(tmp_path / "example")) == count
 
 

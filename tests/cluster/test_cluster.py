@@ -139,10 +139,8 @@ def caught_mid_trial(worker, host, folder):
 
 def test_a_lost_worker_loses_no_sample_and_leaves_no_server(cluster, server_path, small_model, tmp_path):
     cluster.add(A, B)
-    more = ("--engine", server_path, "--grid", write_grid(tmp_path, "ubatch: [64, 128]"), "--tokens", 16)
-    process = start(
-        *sweep_args(cluster, small_model, tmp_path, *more, "--set", "ctx=256", "--set", "spec=none")
-    )
+    more = ("--engine", server_path, "--grid", write_grid(tmp_path, "ubatch: [64, 128]"))
+    process = start(*sweep_args(cluster, small_model, tmp_path, *more, "--set", "spec=none"))
     victim = cluster.workers[f"{B}-1"]
     server = caught_mid_trial(victim, B, tmp_path / "run")
     before = rows(tmp_path / "run")

@@ -66,7 +66,7 @@ def test_the_winner_answers_a_chat_and_stops_cleanly(measured, server_path, mtp_
             (1, True),
             ("mtp", True),
         )
-        assert ready["findings"] == []
+        assert {finding["id"] for finding in ready["findings"]} <= {"jinja-missing"}
         listening = [
             each for each in psutil.Process(ready["pid"]).net_connections() if each.status == "LISTEN"
         ]

@@ -61,7 +61,7 @@ def test_an_unused_head_has_no_cache(engine, mtp_model, tmp_path):
 
 
 def test_the_proposed_draft_model_drafts(engine, medium_model, small_model, tmp_path):
-    proposal, facts, reply = launch(engine, medium_model, tmp_path, small_model, ctx=1024)
+    proposal, facts, reply = launch(engine, medium_model, tmp_path, small_model, ctx=1024, draft_p_min=0)
     assert reply.drafted > 0
     assert proposal.memory.kv_mib == pytest.approx(facts["kv_mib"], rel=0.01)
     weights = sum(tensor.size_bytes for tensor in read_model(small_model).tensors) / 2**20

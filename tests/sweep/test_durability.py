@@ -5,7 +5,9 @@ import os
 import pty
 import resource
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support.fake_server import launches
@@ -83,13 +85,19 @@ def test_a_closed_terminal(cli, real_args, run):
 
 def test_a_real_server_that_freezes_becomes_a_row(real_args, run):
     with start(*real_args, "--timeout", "4s") as process:
-        (frozen,) = under_way(process, run)
-        while True:
-            frozen.suspend()
-            wait_for(lambda server=frozen: is_gone(server))
-            if any(row["status"] == "failed" for row in rows(run)) or process.poll() is not None:
-                break
-            (frozen,) = wait_for(lambda: servers_of(process))  # it was already being ended
+        frozen = set()
+
+        def freeze_rivals():
+            """The baseline goes on working, or the fault would be the machine's."""
+            for server in servers_of(process):
+                with suppress(psutil.Error):
+                    if "--spec-type" in server.cmdline():
+                        server.suspend()
+                        frozen.add(server)
+            return process.poll() is not None or any(row["status"] == "failed" for row in rows(run))
+
+        wait_for(freeze_rivals)
+        wait_for(lambda: all(map(is_gone, frozen)))
         process.communicate(timeout=120)
     assert process.returncode == 0
     assert {row["reason"] for row in rows(run) if row["status"] == "failed"} <= {"load_hang", "request_hang"}

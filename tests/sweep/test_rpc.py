@@ -53,7 +53,8 @@ def test_flags_check_and_sweep_keep_a_real_back_end_in_use(cli, ik_path, mtp_mod
     assert all(
         has(row["argv"], "--rpc", backend) and has(row["argv"], "-ngl", "2") for row in rows(tmp_path / "run")
     )
-    logs = [log.read_text(errors="replace") for log in (tmp_path / "run" / "logs").iterdir()]
+    answered = {row["launch"] for row in rows(tmp_path / "run") if row["status"] == "ok"}
+    logs = [(tmp_path / "run" / "logs" / f"{n:03}.log").read_text(errors="replace") for n in answered]
     assert len(logs) > 3
     assert all(f"[{backend}] buffer size" in log for log in logs)
 

@@ -11,7 +11,7 @@ from mtptune.core.printable import printable
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.runs.result import Speeds
 from mtptune.sweep.runs.summary import speed_fields
-from mtptune.sweep.samples.sample import Sample, grouped
+from mtptune.sweep.samples.sample import DEPTH, Sample, grouped
 
 _NESTED = {
     "settings",
@@ -46,7 +46,8 @@ def samples_frame(samples: list[Sample]) -> pd.DataFrame:
 
 def summary_frame(samples: list[Sample]) -> pd.DataFrame:
     rows = []
-    for own in grouped(samples, lambda sample: (sample.config, sample.workload, sample.at_depth)).values():
+    asked = (sample for sample in samples if sample.stage != DEPTH)  # so that only --depth adds rows
+    for own in grouped(asked, lambda sample: (sample.config, sample.workload, sample.at_depth)).values():
         valid = [sample for sample in own if sample.status == "ok"]
         shown = next((s for s in own if s.status == "failed"), (valid or own)[0])
         counts = {"launches": len({sample.launch for sample in own} - {None}), "samples": len(valid)}

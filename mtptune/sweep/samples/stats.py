@@ -159,8 +159,8 @@ def prompt_spread(
     return None
 
 
-def _question(sample: Sample) -> tuple[str | None, str | None]:
-    return sample.workload, sample.prompt
+def _question(sample: Sample) -> tuple[str | None, ...]:
+    return sample.workload, sample.prompt, sample.host
 
 
 def _logs(samples: Iterable[Sample], measure: Measure) -> list[float]:

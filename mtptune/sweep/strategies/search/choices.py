@@ -54,6 +54,8 @@ def options(space: Space, config: Config, objective: Objective) -> list[Option]:
         is_relevant = not TABLE[name].is_about_reuse or objective == Objective.TURN
         if name == "checkpoints" and not (space.model.is_recurrent or space.model.is_sliding):
             continue
+        if name == "split_mode" and candidate.uses_rpc:
+            continue  # ik crashes on any but the usual one
         if space.is_free(name) and is_relevant and not idle_reason(name, candidate):
             now = config.settings.or_default(name, candidate.traits)
             listed = ({name: value} for value in tries.values if value != now)
