@@ -22,7 +22,7 @@ _WITHOUT_DRAFTER = {
 # Timed with the picks, against their predictions. Their lengths are none that a search would launch.
 _PROBES = [
     {"spec": "ngram", "ngram_match": 5, "draft_len": 7},
-    {"spec": "ngram-simple", "ngram_match": 3, "draft_len": 9},
+    {"spec": "ngram-simple", "draft_len": 9},
     {"spec": "draft", "draft_len": 9, "draft_p_min": 0},
 ]
 

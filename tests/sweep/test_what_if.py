@@ -35,6 +35,7 @@ def test_a_run_answers_for_settings_that_it_never_launched(cli, server_path, sma
 
     eager, wary = (estimate("spec=ngram", f"ngram_match={match}", "draft_len=5") for match in (3, 200))
     assert (eager["accepted"] > 0, wary["drafted"]) == (True, 0)
+    assert estimate("spec=ngram-simple", "ngram_match=3")["settings"]["ngram_match"] == 3
     assert "threads" in estimate("threads=2", code=2)
     assert "--draft" in estimate("spec=draft", code=2)
     assert "not a measurement" in cli("estimate", run, "--set", "spec=ngram").out

@@ -11,13 +11,13 @@ from mtptune.flags.candidate import Candidate
 from mtptune.flags.cards import pinning_variables
 from mtptune.flags.commands.argv import joined, split_flags
 from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.speculation_flags import MATCHING_KINDS
 from mtptune.flags.predict.memory import Memory, estimate_memory
 from mtptune.flags.propose.offload import Offload, can_place, spare_mib
 from mtptune.flags.propose.proposal import build
 from mtptune.flags.rules.judge import judge
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import role_of
-from mtptune.flags.tables.drafters import NGRAM
 from mtptune.flags.tables.setting import Need
 from mtptune.flags.tables.settings import PLACEMENT, STAGE_SETTINGS, Settings, needing
 from mtptune.launch.builds.engine import Engine
@@ -233,6 +233,6 @@ def without_idle_drafting(settings: Settings) -> Settings:
     met: dict[Need, bool] = {
         "speculation": bool(kinds),
         "drafter": any(kind.uses_model for kind in kinds),
-        "ngram": NGRAM in kinds,
+        "ngram": any(kind in MATCHING_KINDS for kind in kinds),
     }
     return settings.replace(**{name: None for need in met if not met[need] for name in needing(need)})
