@@ -140,7 +140,8 @@ def caught_mid_trial(worker, host, folder):
 def test_a_lost_worker_loses_no_sample_and_leaves_no_server(cluster, server_path, small_model, tmp_path):
     cluster.add(A, B)
     more = ("--engine", server_path, "--grid", write_grid(tmp_path, "ubatch: [64, 128]"))
-    process = start(*sweep_args(cluster, small_model, tmp_path, *more, "--set", "spec=none"))
+    args = sweep_args(cluster, small_model, tmp_path, *more, "--set", "spec=none")
+    process = start(*({24: 16, "ctx=1024": "ctx=256"}.get(word, word) for word in args))
     victim = cluster.workers[f"{B}-1"]
     server = caught_mid_trial(victim, B, tmp_path / "run")
     before = rows(tmp_path / "run")

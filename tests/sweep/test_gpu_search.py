@@ -56,6 +56,12 @@ def test_a_longer_draft_or_batch_places_the_layers_again(dialect):
     assert space.shifted(start, 60).obstacle
 
 
+def test_a_smaller_micro_batch_makes_room_for_mtp_where_the_model_only_just_fits():
+    rig = Rig(DENSE, "ik", ((16384, 700),), 360, 220, (0.92, 0.87, 0.72, 0.82), shows_vram=False)
+    pick, _ = swept(rig)
+    assert ("mtp" in pick.stages, rig.fits(pick), pick.ubatch < 512) == (True, True, True)
+
+
 def test_what_the_user_placed_stays():
     space = Rig(DENSE, "ik", SMALL_CARD).space(gpu_layers=10)
     start = space.config(space.engines[0], space.proposed(space.engines[0]))

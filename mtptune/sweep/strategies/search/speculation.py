@@ -37,6 +37,8 @@ VARIANT_SPREAD = 0.08  # of a drafter's place, output type or threshold; a guess
 UNUSUAL_HANDICAP = 0.03  # in logarithms; a guess
 CLEAR_GAIN = 0.02  # in logarithms; below it speculation is not worth its risks
 MISSED = 2.5  # deviations between a launch and its prediction, beyond which its kind is only measured
+CRAMPED = 0.1  # in logarithms, lost with the layers that a drafter takes off the GPU; a guess
+ROOMY_UBATCH = 128
 SHORTLIST = 8  # of each kind
 LOSS_MARGIN = 0.02  # by which a prediction must clear the loss that is allowed
 
@@ -88,7 +90,14 @@ class Speculation:
 
     def config(self, drafting: Settings) -> Config:
         values = {name: value for name, value in drafting.given().items() if name != "spec"}
-        return self.space.with_speculation(self.plain, drafting.spec, **values)
+        config = self.space.with_speculation(self.plain, drafting.spec, **values)
+        # The other settings were chosen without the drafter, whose memory a smaller micro-batch may pay for.
+        is_cramped = placement_gain(self.space, config, self.plain) < -CRAMPED
+        if is_cramped and self.decode_share == 1 and self.space.is_free("ubatch"):
+            roomier = self.space.vary(config, ubatch=ROOMY_UBATCH)
+            if placement_gain(self.space, roomier, config) > CRAMPED:
+                return roomier
+        return config
 
     def unknown(self) -> list[Config]:
         """For each drafter that cannot be predicted yet, the launch that would make it so."""
