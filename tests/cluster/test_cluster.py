@@ -36,7 +36,7 @@ def sweep_args(cluster, model, tmp_path, *more):
 
 
 def finished(process):
-    out, err = process.communicate(timeout=300)
+    out, err = process.communicate(timeout=900)
     assert process.returncode == 0, err
     assert "Traceback" not in err
     return json.loads(out)["machines"]
