@@ -80,7 +80,7 @@ def test_a_depth_beyond_the_context_is_refused_with_the_sizes_before_any_launch(
 @pytest.mark.parametrize("depth", ["deep", "-1", "8k,,x", "1e99"])
 def test_a_depth_that_is_no_size_gets_one_message(fake, sweep, depth):
     outcome, _ = sweep(fake(), "--depth", depth, code=2)
-    assert "--depth" in outcome.err
+    assert f"{depth!r} is not a list" in outcome.err
 
 
 def test_with_no_depth_the_winner_is_still_timed_deep(cli, server_path, mtp_model, tmp_path):
