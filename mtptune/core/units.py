@@ -64,7 +64,7 @@ def parse_counts(text: str) -> tuple[int, ...]:
 
 
 def clock(seconds: float) -> str:
-    if seconds < 90:
+    if seconds < 90 or (seconds < 300 and abs(seconds - 60 * round(seconds / 60)) > 15):
         return f"{seconds:.0f} s"
     minutes = round(seconds / 60)
     return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60:02} min"

@@ -12,18 +12,18 @@ from mtptune.flags.candidate import Candidate
 from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.commands.command import Command
 from mtptune.flags.rules.judge import idle_finding, idle_reason
-from mtptune.flags.tables.drafters import block_draft_len
 from mtptune.flags.tables.settings import PLACEMENT, SPEC_SETTINGS, TABLE, Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.model.reader import read_model
 from mtptune.sweep.measure.config import differences
 from mtptune.sweep.replay.costs import Costs, blended, measured_costs
-from mtptune.sweep.replay.predictor import Prediction, Predictor
+from mtptune.sweep.replay.predictor import Prediction
 from mtptune.sweep.runs.folder import load_run, with_traces
 from mtptune.sweep.runs.header import Header
 from mtptune.sweep.runs.result import Entry
 from mtptune.sweep.runs.summary import entry
 from mtptune.sweep.samples.sample import RECORD, Sample, grouped
+from mtptune.sweep.steps.replaying import predictor_for
 from mtptune.sweep.steps.space import Space
 
 _SWEEP = "Run `mtptune sweep MODEL -o DIR` without --grid, and name that folder."
@@ -81,15 +81,7 @@ def what_if(folder: Path, asked: Settings) -> WhatIf:
     if config.obstacle or config.command is None:
         raise InputError(f"That cannot run. {config.obstacle}", "Change --set.")
 
-    blocks = {name: block_draft_len(draft) for name, draft in space.draft_names.items()}
-    predictor = Predictor(
-        samples,
-        engine.caps.traits,
-        engine.name,
-        run.header.request["tokens"],
-        blocks,
-        space.model.is_recurrent,
-    )
+    predictor = predictor_for(space, engine, samples, run.header.request["tokens"])
     costs = blended(_weighted_costs(samples, start.settings, engine.name))
     mine, winners, baselines = (
         predictor.predict(Settings.from_values(one), costs)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, count
 
 from mtptune.flags.predict.memory import estimate_memory
+from mtptune.flags.propose.offload import can_place, spare_mib
 from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.known_failures import lacked_vram
 from mtptune.sweep.measure.session import Session
@@ -14,6 +15,7 @@ from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise, race
 from mtptune.sweep.steps.space import Space
 
 LEAST_SPARE_MIB = 128  # on each card, where use is measured: other programs' use moves a little; a guess
+UNMEASURED_SHARE = 0.7  # of the reserve, to try where use cannot be measured; a guess
 MOST_PROBES = 5  # each costs a long prompt; a guess
 RETREATS = (1, 2, 4, 8, 16, 64)  # in layers, each from the one before
 NO_SLOWER = -0.05  # in logarithms; a driver that spills to RAM instead of failing costs far more
@@ -72,6 +74,19 @@ def fullest(session: Session, space: Space, config: Config, *, until_s: float) -
         or (gain and gain.mean < NO_SLOWER - 2 * expected_noise(session, SETTINGS_NOISE))
         else best
     )
+
+
+def needed_reserve_mib(session: Session, space: Space, config: Config) -> float:
+    """What a placement must leave on each card by the estimate, going by `config` at a full context."""
+    candidate = space.candidate(config)
+    if not (can_place(candidate) and candidate.uses_gpu) or session.limits.vram_mib:
+        return config.reserve_mib
+    room_mib = _measured_spare_mib(session, space, config, math.inf)
+    if math.isinf(room_mib):  # with the whole model on the cards, no probe has looked for the edge
+        return config.reserve_mib if space.shifted(config, 1) else config.reserve_mib * UNMEASURED_SHARE
+    used = [device for device in estimate_memory(candidate).devices if device.total_mib]
+    foreseen_mib = sum((device.card.free_mib or 0) - device.total_mib for device in used)
+    return min(spare_mib(candidate), (foreseen_mib - room_mib) / len(used))
 
 
 def _stride(session: Session, space: Space, config: Config, gained: int) -> int:

@@ -138,7 +138,9 @@ def _ubatch(space: Space, config: Config) -> Changes:
     sizes = [now * 2]
     if space.shifted(config, 1):  # a smaller one makes room for layers
         sizes += [size for size in (now // 2, now // 4, now // 16) if size >= SMALLEST_UBATCH_FOR_ROOM]
-    for size in sizes if len(sizes) > 1 else [now * 2, now // 2]:
+    elif now // 2 >= SMALLEST_UBATCH_FOR_ROOM or not space.candidate(config).uses_gpu:
+        sizes.append(now // 2)
+    for size in sizes:
         if SMALLEST_UBATCH <= size <= min(LARGEST_UBATCH, settings.ctx or size):
             yield {"ubatch": size, "batch": max(size, settings.batch or TABLE["batch"].default)}
 

@@ -25,7 +25,7 @@ from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise
 from mtptune.sweep.steps.space import Space, engine_of, without_idle_drafting
 from mtptune.sweep.strategies.search import drafting_space
 from mtptune.sweep.strategies.search.beliefs import Array, Belief, worth
-from mtptune.sweep.strategies.search.choices import options, placement_gain, varied
+from mtptune.sweep.strategies.search.choices import SMALLEST_UBATCH_FOR_ROOM, options, placement_gain, varied
 from mtptune.sweep.strategies.search.settings_model import log_speeds
 
 SPECULATION = "speculation"
@@ -37,8 +37,7 @@ VARIANT_SPREAD = 0.08  # of a drafter's place, output type or threshold; a guess
 UNUSUAL_HANDICAP = 0.03  # in logarithms; a guess
 CLEAR_GAIN = 0.02  # in logarithms; below it speculation is not worth its risks
 MISSED = 2.5  # deviations between a launch and its prediction, beyond which its kind is only measured
-CRAMPED = 0.1  # in logarithms, lost with the layers that a drafter takes off the GPU; a guess
-ROOMY_UBATCH = 128
+CRAMPED = 0.02  # in logarithms: what the layers that a smaller micro-batch makes room for must gain
 SHORTLIST = 8  # of each kind
 LOSS_MARGIN = 0.02  # by which a prediction must clear the loss that is allowed
 
@@ -71,6 +70,7 @@ class Speculation:
         names = self.session.workloads.names
         self.parts = [*names, *map(depth_slice, self.session.depths)]
         self.predicted = cache(lambda settings: self.predictor.predict(settings, self.costs))
+        self._shortlist = cache(self._draw_up_shortlist)
         self.variants: list[Entrant] = []
         self._repeated: set[tuple[str | None, str | None]] = set()
         self.floors = np.full(len(self.parts), -np.inf)
@@ -94,7 +94,7 @@ class Speculation:
         # The other settings were chosen without the drafter, whose memory a smaller micro-batch may pay for.
         is_cramped = placement_gain(self.space, config, self.plain) < -CRAMPED
         if is_cramped and self.decode_share == 1 and self.space.is_free("ubatch"):
-            roomier = self.space.vary(config, ubatch=ROOMY_UBATCH)
+            roomier = self.space.vary(config, ubatch=SMALLEST_UBATCH_FOR_ROOM)
             if placement_gain(self.space, roomier, config) > CRAMPED:
                 return roomier
         return config
@@ -117,12 +117,15 @@ class Speculation:
         session.check_text(fitting, reference)
         self.launched[config] = []
         self.launched[fitting] = session.of(fitting, SPECULATION)
-        if fitting != config:  # all that is placed from now on leaves as much room
-            self.plain = replace(self.plain, reserve_mib=fitting.reserve_mib)
-            self.__dict__.pop("_shortlist", None)
+        if fitting != config:
+            self.leave_free(fitting.reserve_mib)
 
-    @cached_property
-    def _shortlist(self) -> list[Entrant]:
+    def leave_free(self, reserve_mib: float) -> None:
+        """On each card, in all that is placed from now on."""
+        self.plain = replace(self.plain, reserve_mib=reserve_mib)
+        self._shortlist.cache_clear()
+
+    def _draw_up_shortlist(self) -> list[Entrant]:
         entrants = []
         for family, ranked in self.ranked.items():
             # Besides the best: the best of each length, since that decides the memory, and of each workload.
@@ -176,7 +179,7 @@ class Speculation:
 
     @property
     def entrants(self) -> list[Entrant]:
-        every = [*self.variants, *self._shortlist, *map(self._entrant, filter(self._counts, self.launched))]
+        every = [*self.variants, *self._shortlist(), *map(self._entrant, filter(self._counts, self.launched))]
         first = {entrant.config: entrant for entrant in reversed(every)}
         return [entrant for entrant in reversed(first.values()) if not entrant.config.obstacle]
 

@@ -7,13 +7,12 @@ from functools import partial
 from statistics import fmean
 
 from mtptune.core.findings import Finding
-from mtptune.flags.tables.drafters import block_draft_len
 from mtptune.flags.tables.settings import Settings, needing
 from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.replay.costs import Costs, assumed_costs, measured_costs
-from mtptune.sweep.replay.predictor import Predictor
+from mtptune.sweep.replay.predictor import Predictor, drafting_of
 from mtptune.sweep.runs.result import Result
 from mtptune.sweep.samples.objective import Metric, Objective
 from mtptune.sweep.samples.sample import GUESS, RECORD, Sample
@@ -21,6 +20,7 @@ from mtptune.sweep.steps import concurrency, edge, finalists, full_context
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.caveats import untried_speculation
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation
+from mtptune.sweep.steps.replaying import predictor_for
 from mtptune.sweep.steps.space import Space, engine_of
 from mtptune.sweep.strategies.search import recording
 from mtptune.sweep.strategies.search.choices import lighter, options
@@ -45,6 +45,7 @@ UNHURRIED_S = 3600  # a guess
 DRAFTING_WORTH = 0.01
 WORTH_CONFIRMING = 0.01  # in logarithms, over an answer that is confirmed already
 MOST_LIGHTENINGS = 3  # a guess
+MOST_REFITS = 3  # each costs a launch and a long prompt; a guess
 MOST_LOSS = 0.05  # on any one workload
 
 
@@ -168,15 +169,8 @@ class _Run:
     def _predictor(self, config: Config) -> Predictor:
         engine = engine_of(config)
         if engine.name not in self.predictors:
-            blocks = {name: block_draft_len(draft) for name, draft in self.space.draft_names.items()}
-            tokens = self.session.metric.answer_tokens
-            self.predictors[engine.name] = Predictor(
-                self.session.samples,
-                engine.caps.traits,
-                engine.name,
-                tokens,
-                blocks,
-                self.space.model.is_recurrent,
+            self.predictors[engine.name] = predictor_for(
+                self.space, engine, self.session.samples, self.session.metric.answer_tokens
             )
         return self.predictors[engine.name]
 
@@ -307,14 +301,37 @@ class _Run:
             speculation.launch(config, self.baseline)
         return speculation, taken
 
-    def _confirm(
-        self, model: SettingsModel, speculation: Speculation, holder: Config | None = None
-    ) -> Confirmation:
-        session, ranking = self.session, [config for _, config in speculation.ranking()]
-        leader = ranking[0]
+    def _fill_cards(self, speculation: Speculation) -> tuple[Config, Config]:
+        """The leader, and its fullest placement. The room that this finds may pay for a longer draft."""
+        session, leader = self.session, speculation.ranking()[0][1]
         end_s = finalists.search_end_s(session, self.baseline, self.tokens) - self.keep_s
         end_s += full_context.reserve_s(session, leader, self.tokens)
         fullest = edge.fullest(session, self.space, leader, until_s=end_s)
+
+        def holds(config: Config) -> bool:
+            return full_context.survives(session, config, self.tokens, within_s=end_s - session.spent_s)
+
+        for _ in range(MOST_REFITS * bool(leader.settings.stages and self.space.candidate(leader).uses_gpu)):
+            if not (self._has_time(3) and holds(fullest)):
+                break
+            speculation.leave_free(edge.needed_reserve_mib(session, self.space, fullest))
+            rival = speculation.ranking()[0][1]
+            if drafting_of(rival.settings) == drafting_of(leader.settings) or not rival.settings.stages:
+                break
+            speculation.launch(rival, self.baseline)
+            if speculation.ranking()[0][1] != rival:
+                break
+            if not holds(pressed := edge.fullest(session, self.space, rival, until_s=end_s)):
+                break
+            leader, fullest = rival, pressed
+        return leader, fullest
+
+    def _confirm(
+        self, model: SettingsModel, speculation: Speculation, holder: Config | None = None
+    ) -> Confirmation:
+        session = self.session
+        leader, fullest = self._fill_cards(speculation)
+        ranking = [config for _, config in speculation.ranking()]
         # Should the leader fail: the best of each other kind, and then less and less that is untried.
         by_kind = {config.settings.spec: config for config in reversed(ranking)}
         others = [*sorted(by_kind.values(), key=ranking.index), speculation.plain, model.base, *self.starts]
