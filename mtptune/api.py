@@ -14,9 +14,8 @@ import pandas as pd
 from pydantic import ValidationError
 
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.flags.propose import proposal as proposing
 from mtptune.flags.tables.settings import Settings
-from mtptune.launch.builds.planning import find_setup
+from mtptune.launch.builds.planning import find_setup, proposal_for
 from mtptune.probe import profile as profiles
 from mtptune.probe.machine import probe_machine, resolve_profile
 from mtptune.sweep.runs import folder as runs
@@ -71,7 +70,7 @@ def propose(
     profile: Profile | _Path | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Proposal:
-    """The command line for a GGUF model, with a reason for each setting. No weights are read.
+    """The command line for a GGUF file or a name, with a reason for each setting. No weights are read.
 
     `engine` is a registered name, a path or a dialect. `profile` is a result of `probe`, a bundled name or
     a file; this machine otherwise. What is in `settings` is kept, and the rest is chosen around it.
@@ -80,7 +79,7 @@ def propose(
     files = Path(model), None if draft is None else Path(draft)
     machine = None if profile is None else _machine(profile)
     setup, program = find_setup(*files, None if engine is None else os.fspath(engine), machine, fixed)
-    made = proposing.propose(setup, fixed, program)
+    made = proposal_for(setup, fixed, program)
     return cast(Proposal, json.loads(json.dumps(made.to_json())))
 
 

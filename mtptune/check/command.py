@@ -11,14 +11,14 @@ from typing import Any
 from mtptune.check.readers.shell import Pasted, guess_shell, read_pasted
 from mtptune.check.review import Review, guess_family, review
 from mtptune.check.trial_launch import Evidence, confined, read_evidence, try_command
-from mtptune.core.errors import InputError
+from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import home
 from mtptune.core.findings import Finding, merge_findings
 from mtptune.core.progress import Progress, silent
 from mtptune.core.secrets import is_secret
 from mtptune.flags.capabilities import Capabilities, of_dialect
 from mtptune.flags.cards import card_variables
-from mtptune.flags.commands.argv import Flags, split_flags
+from mtptune.flags.commands.argv import Flags, joined, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.quoting import write_command
 from mtptune.flags.setup import Setup
@@ -26,8 +26,9 @@ from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.launch.builds.registry import find_capabilities, find_engine, list_engines, merit
+from mtptune.library.find import find_model, name_in, not_here, use_file
+from mtptune.library.names import Name
 from mtptune.model.info import ModelInfo
-from mtptune.model.reader import read_model
 from mtptune.probe.machine import probe_machine
 from mtptune.probe.profile import Profile
 from mtptune.probe.profile_files import load_profile
@@ -111,7 +112,7 @@ def check_command(
     )
     evidence = read_evidence(log, result.settings) if log else None
     if run and build:
-        evidence = _run(result, pasted, build, progress)
+        evidence = _run(_on_files(result, setup), pasted, build, progress)
     seen = _with_silence_noted(evidence) if evidence else []
     foreseen = [f for f in result.findings if not (run and f.id == "speculation-unmeasured")]
     if log and evidence and evidence.facts.get("loaded"):
@@ -204,21 +205,42 @@ def _reading_findings(pasted: Pasted, caps: Capabilities, *, guessed: bool) -> l
 def _read_file(pasted: Pasted, flag: str, caps: Capabilities, findings: list[Finding]) -> ModelInfo | None:
     """A file that is absent only limits the review; a damaged one is an error in the command."""
     groups = split_flags(pasted.command.args, caps)
-    name = Flags(tuple(group[0].split("=", 1)) + group[1:] for group in groups).value(flag)
+    flags = Flags(tuple(group[0].split("=", 1)) + group[1:] for group in groups)
+    given = name_in(flags, flag) or flags.value(flag)
     what = "model" if flag == "-m" else "draft model"
-    if name is None:
+    if given is None:
         return None
-    if name in pasted.unresolved or not os.path.lexists(name):
-        message = (
-            f"The {what} {name} could not be read: it is not here, so the checks that need it are left out."
-        )
-        findings.append(Finding(f"{what.replace(' ', '-')}-not-found", "note", message))
-        return None
-    try:
-        return read_model(Path(name))
-    except InputError as error:
-        findings.append(Finding(f"{what.replace(' ', '-')}-unreadable", "error", error.cause, error.fix))
-        return None
+    why, fix = "it is not here", None
+    is_named = isinstance(given, Name)
+    if given not in pasted.unresolved and (is_named or os.path.lexists(str(given))):
+        try:
+            model = find_model(given)
+        except MtptuneError as error:
+            if not is_named:
+                findings.append(
+                    Finding(f"{what.replace(' ', '-')}-unreadable", "error", error.cause, error.fix)
+                )
+                return None
+            why, fix = error.cause.rstrip("."), error.fix
+        else:
+            findings += (replace(finding, severity="note") for finding in not_here(model))
+            return model
+    message = f"The {what} {given} could not be read: {why}, so the checks that need it are left out."
+    findings.append(Finding(f"{what.replace(' ', '-')}-not-found", "note", message, fix))
+    return None
+
+
+def _on_files(result: Review, setup: Setup) -> Review:
+    """A trial launch downloads nothing, so it is given the files that -hf and -hfd stand for."""
+
+    def local(command: Command) -> Command:
+        flags = Flags(split_flags(command.args, setup.build))
+        for flag, model in (("-m", setup.model), ("-md", setup.draft)):
+            if model and not model.remote and name_in(flags, flag):
+                use_file(flags, flag, model)
+        return replace(command, args=joined(flags.groups))
+
+    return replace(result, asked=local(result.asked), command=local(result.command))
 
 
 def _run(result: Review, pasted: Pasted, engine: Engine, progress: Progress) -> Evidence:

@@ -15,7 +15,7 @@ from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.paths import whole_search_path, with_whole_paths
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.wrappers import program_name, split_prefix
-from mtptune.flags.drafter_match import read_with_drafter
+from mtptune.flags.drafter_match import check_drafter
 from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import canonical
@@ -23,6 +23,7 @@ from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, inspect_engine
 from mtptune.launch.builds.registry import find_engine, list_engines
 from mtptune.launch.trust import TYPED
+from mtptune.library.find import find_model, name_in, use_file
 from mtptune.model.chat_template import can_think
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
@@ -75,14 +76,13 @@ def read_typed(
             )
     build = find_engine(engine) if engine else _own_engine(command, spare)
     flags = Flags(filter(TYPED.keeps_flag, split_flags(command.args, build.caps)))
-    if model_path and "-m" not in flags:
+    if model_path and "-m" not in flags and "-hf" not in flags:
         flags.groups.insert(0, ("-m", str(model_path)))
-    if not (model_file := flags.value("-m")):
+    model, draft = (_take_model(flags, flag, locate) for flag in ("-m", "-md"))
+    if model is None:
         raise InputError("The command names no model file.", "Add -m with the path of a GGUF file.")
-    draft_file = flags.value("-md")
-    model, draft = read_with_drafter(
-        locate(Path(model_file)), locate(Path(draft_file)) if draft_file else None
-    )
+    if draft:
+        check_drafter(model, draft)
     # Whole paths, so that the result runs from any folder.
     paths = {canonical("-m"): model, canonical("-md"): draft}
     groups = [
@@ -92,6 +92,15 @@ def read_typed(
     env = {n: whole_search_path(n, v) for n, v in command.env.items() if TYPED.keeps_variable(n, v)}
     command = replace(command, program=str(build.path), args=joined(groups), env=env)
     return _accepted(Typed(build, command, model, draft, ()))
+
+
+def _take_model(flags: Flags, flag: str, locate: Locate) -> ModelInfo | None:
+    """-hf and its kin give way to the file, so that no launch downloads, or meets a newer upload."""
+    if name := name_in(flags, flag):
+        model = find_model(name)
+        use_file(flags, flag, model)
+        return model
+    return find_model(locate(Path(given))) if (given := flags.value(flag)) else None
 
 
 def _own_engine(command: Command, spare: str | None) -> Engine:

@@ -12,7 +12,7 @@ from mtptune.core.errors import InputError, MtptuneError
 
 # Each module has a function `command`, or a group of subcommands `app`.
 COMMANDS = (
-    "demo", "probe", "engines", "flags", "estimate", "check", "record", "bench",
+    "demo", "probe", "engines", "choose", "flags", "estimate", "check", "record", "bench",
     "sweep", "ablate", "report", "export", "launch", "share", "profiles",
 )  # fmt: skip
 

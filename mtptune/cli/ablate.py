@@ -22,15 +22,21 @@ def command(
     timeout: run.Timeout = None,
     pause: run.Pause = None,
     dry_run: run.DryRun = False,
+    yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure what each flag is worth, and find the shortest command that is as fast."""
     from mtptune.check.user_command import read_typed
-    from mtptune.cli.running import carry_out, request_from
+    from mtptune.cli.running import carry_out, downloaded, request_from
     from mtptune.sweep.jobs.prepare import prepare_ablation
 
     request = request_from(
         budget, objective, tokens, prompts, workload, sampling, timeout, pause, depths=depth
     )
-    job = prepare_ablation(read_typed(text, shell, engine=engine), request)
+    job = downloaded(
+        lambda: prepare_ablation(read_typed(text, shell, engine=engine), request),
+        out,
+        dry_run=dry_run,
+        agreed=yes,
+    )
     carry_out(job, out, dry_run=dry_run, as_json=as_json)

@@ -39,21 +39,30 @@ def command(
     timeout: run.Timeout = None,
     pause: run.Pause = None,
     dry_run: run.DryRun = False,
+    yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Time one command, several against the first, or a running server."""
     from mtptune.check.user_command import read_typed
-    from mtptune.cli.running import carry_out, fresh_folder, request_from
+    from mtptune.cli.running import carry_out, downloaded, fresh_folder, request_from
     from mtptune.core.errors import InputError
     from mtptune.sweep.jobs.prepare import prepare_bench, prepare_url_bench
 
     request = request_from(
         budget, objective, tokens, prompts, workload, sampling, timeout, pause, depths=depth
     )
+    out = out or fresh_folder("bench")
     if url and not commands:
         job = prepare_url_bench(url, api_key, request, rounds)
     elif commands and not url:
-        job = prepare_bench([read_typed(text, shell, engine=engine) for text in commands], request, rounds)
+        job = downloaded(
+            lambda: prepare_bench(
+                [read_typed(text, shell, engine=engine) for text in commands], request, rounds
+            ),
+            out,
+            dry_run=dry_run,
+            agreed=yes,
+        )
     else:
         raise InputError("bench times either commands or a --url.", "Give one of the two.")
-    carry_out(job, out or fresh_folder("bench"), dry_run=dry_run, as_json=as_json)
+    carry_out(job, out, dry_run=dry_run, as_json=as_json)

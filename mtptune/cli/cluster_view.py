@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from mtptune.cli import running
 from mtptune.cli.output import err, out, print_error, print_findings, print_json, print_line
 from mtptune.core.errors import InputError, MtptuneError
+from mtptune.library.find import as_name, find_model
 from mtptune.sweep.jobs.dry_run import forecast
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
@@ -35,7 +36,11 @@ def sweep_on_cluster(
     from mtptune.cluster.sweeps import execute_sweeps, prepare_sweeps
 
     top = folder or Path() if dry_run else running.require_folder(folder)
-    model, drafts = options.model and options.model.absolute(), [path.absolute() for path in options.drafts]
+    if options.max_kld is not None:
+        raise InputError(
+            "--max-kld cannot be combined with --scheduler.", "Name the types with --cache-types."
+        )
+    model, drafts = options.model and _whole_path(options.model), list(map(_whole_path, options.drafts))
     request.check_prompts()
     with connect(address) as client:
         print_line("Asking each worker about its machine, builds and models", console=err)
@@ -50,6 +55,11 @@ def sweep_on_cluster(
         with running.measuring(top) as show:
             runs = execute_sweeps(client, sweeps, show)
     _show_results(sweeps, runs, as_json=as_json)
+
+
+def _whole_path(given: Path) -> Path:
+    """Nothing is downloaded: each worker needs a copy of its own."""
+    return find_model(given).path if as_name(given) else given.absolute()
 
 
 def _show_plans(sweeps: Sequence["GroupSweep"], *, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """mtptune estimate: speed, memory, the gain from speculation and cost, without running anything."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +20,8 @@ def command(
     model: Annotated[
         Path | None,
         typer.Argument(
-            metavar="MODEL", help="A GGUF file, or a sweep's folder to replay. Without one, give figures."
+            metavar="MODEL",
+            help="A GGUF file, a name, or a sweep's folder to replay. Without one, give figures.",
         ),
     ] = None,
     draft: options.Draft = None,
@@ -67,6 +69,7 @@ def command(
     from mtptune.flags.propose.estimate import Figures, forecast_figures, forecast_model
     from mtptune.flags.tables.settings import Settings
     from mtptune.launch.builds.planning import find_setup
+    from mtptune.library.find import not_here
     from mtptune.probe.machine import resolve_profile
 
     figures = Figures.from_options(**{name: arguments[name] for name in Figures.model_fields})
@@ -81,6 +84,9 @@ def command(
         fixed = Settings.from_assignments(assignments or ())
         setup, _ = find_setup(model, draft, engine, resolve_profile(profile) if profile else None, fixed)
         forecast = forecast_model(setup, figures, fixed)
+        if made := forecast.proposal:
+            findings = [*not_here(setup.model, setup.draft), *made.findings]
+            forecast = replace(forecast, proposal=replace(made, findings=findings))
     elif draft or assignments:
         raise InputError("--draft and --set need a model.", "Name a GGUF file.")
     else:

@@ -9,7 +9,7 @@ from mtptune.cli import options
 
 
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A GGUF file, or the first shard of one.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
     draft: options.Draft = None,
     engine: options.Engine = None,
     profile: options.Profile = None,
@@ -19,14 +19,13 @@ def command(
     """Write the command line for a model, with a reason for each flag."""
     from mtptune.cli.output import print_json
     from mtptune.cli.plan_view import print_proposal
-    from mtptune.flags.propose.proposal import propose
     from mtptune.flags.tables.settings import Settings
-    from mtptune.launch.builds.planning import find_setup
+    from mtptune.launch.builds.planning import find_setup, proposal_for
     from mtptune.probe.machine import resolve_profile
 
     fixed = Settings.from_assignments(assignments or ())
     setup, program = find_setup(model, draft, engine, resolve_profile(profile) if profile else None, fixed)
-    proposal = propose(setup, fixed, program)
+    proposal = proposal_for(setup, fixed, program)
     if as_json:
         print_json(proposal.to_json())
     else:

@@ -18,7 +18,8 @@ _VERDICTS = {True: "yes", False: "NO", None: "unknown"}
 
 def command(
     source: Annotated[
-        Path, typer.Argument(metavar="DIR|MODEL", help="A finished run folder, or a GGUF file.")
+        Path,
+        typer.Argument(metavar="DIR|MODEL", help="A finished run folder, a GGUF file or a model's name."),
     ],
     engine_args: Annotated[
         list[str] | None, typer.Argument(metavar="[-- ARGS]", help="More flags for the engine.")
@@ -33,19 +34,23 @@ def command(
     draft: options.Draft = None,
     assignments: options.Set = None,
     engine: options.Engine = None,
+    yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Start a run's winner, or the proposal for a model, and say which flags took effect."""
+    from mtptune.cli.consent import fetch_missing
     from mtptune.cli.output import err, print_findings, print_line
     from mtptune.core.errors import InputError
     from mtptune.deploy.deployment import of_model, of_run
     from mtptune.flags.commands.argv import without_address
     from mtptune.flags.commands.quoting import for_this_shell
     from mtptune.flags.tables.settings import Settings
+    from mtptune.launch.builds.registry import find_engine
     from mtptune.launch.server.serve import check_address, exposure, has_key, serve
+    from mtptune.library.find import as_name, find_with_drafter
 
     args = engine_args or []
-    if not os.path.exists(source):  # noqa: PTH110 (never raises)
+    if not (os.path.exists(source) or as_name(source)):  # noqa: PTH110 (never raises)
         raise InputError(f"There is no run folder or model at {source}.", "Check the path.")
     check_address(host, port)
     if source.is_dir():
@@ -59,6 +64,9 @@ def command(
         raise InputError("--workload picks among a run's winners.", "Leave it out, or give a run folder.")
     else:
         fixed = Settings.from_assignments(assignments or ())
+        models = find_with_drafter(source, draft)
+        find_engine(engine)  # before a long download
+        fetch_missing(models, agreed=yes)
         plan = of_model(source, draft=draft, fixed=fixed, engine=engine, args=args)
 
     findings = [*plan.findings, *exposure(host, has_key=has_key(plan.command))]

@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+MODEL_HELP = "A GGUF file, or a name such as owner/repo:Q4_K_M or an Ollama model's."
+
 Json = Annotated[bool, typer.Option("--json", help="Write the result to stdout as JSON, and nothing else.")]
 Draft = Annotated[
-    Path | None, typer.Option("--draft", metavar="FILE", help="A draft model or separate MTP drafter (GGUF).")
+    Path | None, typer.Option("--draft", metavar="MODEL", help="A draft model or separate MTP drafter.")
 ]
 Set = Annotated[
     list[str] | None,
@@ -25,3 +27,17 @@ Profile = Annotated[
     str | None,
     typer.Option("--profile", metavar="NAME|FILE", help="Plan for this machine profile instead of this one."),
 ]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Download a model that is not here, without asking.")]
+MaxVram = Annotated[
+    str | None, typer.Option("--max-vram", metavar="SIZE", help="Use no more VRAM than this, such as 7.5G.")
+]
+MaxRam = Annotated[
+    str | None, typer.Option("--max-ram", metavar="SIZE", help="Use no more RAM than this, such as 48G.")
+]
+MaxKld = Annotated[
+    float | None,
+    typer.Option(
+        "--max-kld", metavar="X", help="The most loss in quality to accept, as KL divergence, such as 0.02."
+    ),
+]
+Details = Annotated[bool, typer.Option("--details", help="Show everything, not only the answer.")]

@@ -14,7 +14,10 @@ from mtptune.core.errors import MtptuneError
 from mtptune.core.findings import Finding
 from mtptune.core.printable import printable
 from mtptune.core.progress import Progress
+from mtptune.core.units import count
 from mtptune.report.widgets import findings_list
+
+FEW_FINDINGS = 2
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -39,8 +42,16 @@ def print_error(error: MtptuneError) -> None:
     print_line(f"error: {error}", style="red", console=err)
 
 
-def print_findings(findings: Iterable[Finding], *, console: Console = out) -> None:
-    console.print(findings_list(findings))
+def print_findings(findings: Iterable[Finding], *, console: Console = out, details: bool = True) -> None:
+    """Without `details`, notes beyond the first few are only counted. No warning or error is left out."""
+    every = list(findings)
+    urgent = [finding for finding in every if finding.severity != "note"]
+    notes = [finding for finding in every if finding.severity == "note"][: max(0, FEW_FINDINGS - len(urgent))]
+    shown = every if details else [*urgent, *notes]
+    if shown:
+        console.print(findings_list(shown))
+    if hidden := len(every) - len(shown):
+        console.print(f"--details has {count(hidden, 'more note')}.", style="dim")
 
 
 @contextmanager

@@ -4,13 +4,14 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import typer
 
+from mtptune.cli.consent import fetch_missing
 from mtptune.cli.output import err, out, print_findings, print_json, print_line, progress
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import home
@@ -64,6 +65,15 @@ def request_from(
         parse_sampling(sampling or ()),
         parse_depths(" ".join(depths)) if depths else (),
     )
+
+
+def downloaded(prepare: Callable[[], Job], folder: Path | None, *, dry_run: bool, agreed: bool) -> Job:
+    """Bad input is refused on the headers alone, before anything large is fetched."""
+    job = prepare()
+    if dry_run:
+        return job
+    require_folder(folder)
+    return prepare() if fetch_missing(job.models, agreed=agreed) else job
 
 
 def carry_out(job: Job, folder: Path | None, *, dry_run: bool = False, as_json: bool = False) -> None:

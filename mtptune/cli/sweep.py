@@ -9,14 +9,19 @@ from mtptune.sweep.samples.objective import Objective
 
 
 def command(
-    model: Annotated[Path | None, typer.Argument(help="A GGUF file. --baseline may name it instead.")] = None,
+    model: Annotated[
+        Path | None, typer.Argument(help=f"{options.MODEL_HELP} --baseline may name it instead.")
+    ] = None,
     out: run.Out = None,
     draft: Annotated[
         list[Path] | None,
         typer.Option(
-            "--draft", metavar="FILE", help="A draft model or MTP drafter. Repeat it to compare several."
+            "--draft", metavar="MODEL", help="A draft model or MTP drafter. Repeat it to compare several."
         ),
     ] = None,
+    no_draft: Annotated[
+        bool, typer.Option("--no-draft", help="Do not look for drafters that --draft does not name.")
+    ] = False,
     engine: Annotated[
         list[str] | None,
         typer.Option(
@@ -62,13 +67,9 @@ def command(
             "--allow-loss", help="Let the winner be over 5% slower than the baseline on a workload."
         ),
     ] = False,
-    max_vram: Annotated[
-        str | None,
-        typer.Option("--max-vram", metavar="SIZE", help="Reject what uses more VRAM, such as 7.5G."),
-    ] = None,
-    max_ram: Annotated[
-        str | None, typer.Option("--max-ram", metavar="SIZE", help="Reject what uses more RAM, such as 48G.")
-    ] = None,
+    max_kld: options.MaxKld = None,
+    max_vram: options.MaxVram = None,
+    max_ram: options.MaxRam = None,
     concurrency: Annotated[
         str | None,
         typer.Option(
@@ -90,13 +91,14 @@ def command(
     timeout: run.Timeout = None,
     pause: run.Pause = None,
     dry_run: run.DryRun = False,
+    yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest settings, and prove the gain."""
     from mtptune.cli.cluster_view import sweep_on_cluster
-    from mtptune.cli.running import carry_out, request_from
+    from mtptune.cli.running import carry_out, downloaded, request_from
     from mtptune.core.units import parse_counts
-    from mtptune.flags.tables.settings import Settings
+    from mtptune.flags.tables.settings import Settings, parse_cache_types
     from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
     from mtptune.sweep.jobs.sweep_options import SweepOptions
 
@@ -125,11 +127,16 @@ def command(
         crowds=parse_counts(concurrency) if concurrency else (),
         compare_drafter=compare_drafter,
         allows_loss=allow_loss,
-        cache_types=[str(Settings.from_values({"kv_type": kind}).kv_type) for kind in cache_types.split(",")]
-        if cache_types
-        else (),
+        max_kld=max_kld,
+        cache_types=parse_cache_types(cache_types),
     )
     if scheduler is None:
-        carry_out(prepare_sweep(asked, request), out, dry_run=dry_run, as_json=as_json)
+        asked = asked if no_draft else asked.in_folder(out)
+        carry_out(
+            downloaded(lambda: prepare_sweep(asked, request), out, dry_run=dry_run, agreed=yes),
+            out,
+            dry_run=dry_run,
+            as_json=as_json,
+        )
     else:
         sweep_on_cluster(scheduler, asked, request, out, dry_run=dry_run, as_json=as_json)

@@ -70,6 +70,11 @@ def clock(seconds: float) -> str:
     return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60:02} min"
 
 
+def count(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith("ch") else "s"
+    return f"{number:,} {noun}{plural * (number != 1)}"
+
+
 def size_text(mib: float) -> str:
     if mib >= 1024:
         return f"{mib / 1024:,.1f} GiB"

@@ -14,7 +14,6 @@ from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.cards import card_variables
 from mtptune.flags.commands.argv import Flags, joined, split_flags
 from mtptune.flags.commands.command import Command
-from mtptune.flags.drafter_match import read_with_drafter
 from mtptune.flags.propose.proposal import propose
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import role_of
@@ -24,6 +23,7 @@ from mtptune.launch.builds.engine import Engine, engine_findings, inspect_engine
 from mtptune.launch.builds.registry import find_engine
 from mtptune.launch.server.serve import with_engine_args
 from mtptune.launch.trust import RUN_FOLDER, reach
+from mtptune.library.find import find_with_drafter
 from mtptune.model.reader import read_model
 from mtptune.probe.machine import current_profile, probe_machine
 from mtptune.probe.match import differences
@@ -43,7 +43,7 @@ class Deployment:
 def of_model(
     path: Path, *, draft: Path | None, fixed: Settings, engine: str | None, args: Sequence[str]
 ) -> Deployment:
-    model, drafter = read_with_drafter(path, draft)
+    model, drafter = find_with_drafter(path, draft)
     build, profile = find_engine(engine), current_profile()
     setup = Setup(build.caps, model, profile, drafter, card_variables(os.environ))
     proposal = propose(corrected(setup, fixed, str(build.path)), fixed, str(build.path))

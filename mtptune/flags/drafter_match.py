@@ -1,24 +1,13 @@
 """Whether a drafter can serve a model, judged from the two headers by the engines' own rules."""
 
-from pathlib import Path
-
 from mtptune.core.errors import InputError
 from mtptune.flags.tables.dialects import DIALECTS, FAMILIES, Dialect
 from mtptune.flags.tables.drafters import DFLASH, DRAFT, kind_of_file
 from mtptune.model.info import ASSISTANT_ARCHS, ModelInfo
-from mtptune.model.reader import read_model
 
 # Both engines allow for padding at the end of a vocabulary, and for renamed control tokens at its start.
 _MAX_SIZE_DIFFERENCE = 128
 _FIRST_COMPARED = 5  # as in their source
-
-
-def read_with_drafter(model: Path, draft: Path | None) -> tuple[ModelInfo, ModelInfo | None]:
-    """A model, and a drafter that is known to suit it."""
-    target, drafter = read_model(model), read_model(draft) if draft else None
-    if drafter:
-        check_drafter(target, drafter)
-    return target, drafter
 
 
 def check_drafter(model: ModelInfo, draft: ModelInfo) -> None:

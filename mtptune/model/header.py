@@ -50,6 +50,7 @@ class Header:
     entries: tuple[Entry, ...]
     data_start: int
     raw: bytearray
+    vocabulary: slice  # where in `raw` the tokens and their long arrays lie
 
 
 class _Cursor:
@@ -161,11 +162,15 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
     cursor.skip(len(MAGIC))
     _check_version(cursor.numbers("I")[0])
     n_tensors = cursor.count("tensors", MAX_TENSORS)
-    metadata = {}
+    metadata, vocabulary = {}, slice(0, 0)
     for _ in range(cursor.count("keys", MAX_KEYS)):
-        key = cursor.name()
+        start, key = cursor.at, cursor.name()
         if (value := cursor.value(key)) is not None:
             metadata[key] = value
+        if key == TOKENS_KEY:
+            vocabulary = slice(start, cursor.at)
+        elif value is None and start == vocabulary.stop:
+            vocabulary = slice(vocabulary.start, cursor.at)
     entries = tuple(cursor.entry() for _ in range(n_tensors))
 
     tokens = metadata.pop(TOKENS_KEY, ())
@@ -175,4 +180,4 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
         raise DamagedError("its alignment is not a power of two")
     del cursor.data[cursor.at :]
-    return Header(metadata, tokens, entries, cursor.at + -cursor.at % alignment, cursor.data)
+    return Header(metadata, tokens, entries, cursor.at + -cursor.at % alignment, cursor.data, vocabulary)

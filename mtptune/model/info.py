@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,15 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class RemoteFile:
+    repo: str
+    commit: str
+    file: str
+    size_bytes: int
+    digest: str
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     path: Path
     size_bytes: int  # of all shards
@@ -50,6 +60,7 @@ class ModelInfo:
     tensors: tuple[Tensor, ...] = field(repr=False, compare=False)
     metadata: Mapping[str, Any] = field(repr=False, compare=False)  # without the long tokenizer arrays
     tokens: tuple[bytes, ...] = field(default=(), repr=False, compare=False)
+    remote: tuple[RemoteFile, ...] = ()  # its parts, while only their headers are on this machine
 
     def number(self, key: str, default: int = 0) -> int:
         """The value of `ARCH.key`; the largest, where there is one for each layer."""
@@ -93,6 +104,20 @@ class ModelInfo:
         if label and "mainline" in self.engines:
             return str(label)
         return self.type_bytes.most_common(1)[0][0] if self.tensors else "unknown"
+
+    @cached_property
+    def n_weights(self) -> int:
+        return sum(prod(tensor.shape) for tensor in self.tensors)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.type_bytes.total() / max(1, self.n_weights)
+
+    @property
+    def shape(self) -> tuple[str | int, ...]:
+        """What all quantisations of one model share."""
+        sizes = map(self.number, ("embedding_length", "feed_forward_length", "expert_count"))
+        return self.arch, self.n_layers, self.n_vocab, *sizes
 
     @cached_property
     def mtp_layers(self) -> tuple[int, ...]:

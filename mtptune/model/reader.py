@@ -4,7 +4,8 @@ import hashlib
 import os
 import re
 import stat
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,59 +16,66 @@ from mtptune.model.tensor_types import tensor_type
 
 MAX_BLOCKS = 1024  # guess: the engines stop at 512
 _SAMPLES, _SAMPLE_BYTES = 16, 4096  # guess; a change would alter every stored fingerprint
-_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
+SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 _AGAIN = "Download or copy it again."
 
 
 @dataclass(frozen=True)
-class _File:
+class Part:
     header: Header
     tensors: tuple[Tensor, ...]
     size_bytes: int
-    digest: bytes
+    digest: bytes = b""
 
 
 def read_model(path: str | Path) -> ModelInfo:
     """Read the header of a model, or of every shard of a split one. Raises InputError."""
     path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
     first = _read_file(path)
-    metadata, tokens = first.header.metadata, first.header.tokens
-    tensors, size_bytes, digest = list(first.tensors), first.size_bytes, hashlib.sha256(first.digest)
-    for index, shard_path in enumerate(_later_shards(path, first.header), start=1):
-        shard = _read_file(shard_path)
-        if shard.header.metadata.get("split.no") != index:
-            raise InputError(f"{shard_path} is not part {index + 1} of this model.", _AGAIN)
-        tensors += shard.tensors
-        size_bytes += shard.size_bytes
-        digest.update(shard.digest)
-    model = ModelInfo(path, size_bytes, digest.hexdigest()[:32], tuple(tensors), metadata, tokens)
+    return from_parts(path, [first, *map(_read_file, _later_shards(path, first.header))])
+
+
+def from_parts(path: Path, parts: Sequence[Part]) -> ModelInfo:
+    for index, (part, part_path) in enumerate(zip(parts, shard_paths(path, len(parts)), strict=True)):
+        if index and part.header.metadata.get("split.no") != index:
+            raise InputError(f"{part_path} is not part {index + 1} of this model.", _AGAIN)
+    header, digest = parts[0].header, hashlib.sha256(b"".join(part.digest for part in parts))
+    tensors = tuple(tensor for part in parts for tensor in part.tensors)
+    size_bytes = sum(part.size_bytes for part in parts)
+    model = ModelInfo(path, size_bytes, digest.hexdigest()[:32], tensors, header.metadata, header.tokens)
     _check_model(model)
     return model
 
 
-def _read_file(path: Path) -> _File:
+def read_part(name: str | Path, file: BinaryIO, file_bytes: int) -> Part:
+    """One file's header. `name` is for messages."""
+    try:
+        _check_magic(name, file.read(64))
+        file.seek(0)
+        header = read_header(file, file_bytes)
+        return Part(header, _sized_tensors(header, file_bytes), file_bytes)
+    except TruncatedError as error:
+        raise InputError(f"{name} is truncated: {error}.", _AGAIN) from error
+    except DamagedError as error:
+        raise InputError(f"{name} has a damaged GGUF header: {error}.", _AGAIN) from error
+
+
+def _read_file(path: Path) -> Part:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "not an ordinary file"
             raise InputError(f"{path} is {kind}.", "Name the model's .gguf file.")
         with path.open("rb") as file:
-            _check_magic(path, file.read(64))
-            file.seek(0)
-            header = read_header(file, status.st_size)
-            tensors = _sized_tensors(header, status.st_size)
-            return _File(header, tensors, status.st_size, _digest(file, header, status.st_size))
+            part = read_part(path, file, status.st_size)
+            return replace(part, digest=_digest(file, part.header, status.st_size))
     except OSError as error:
         raise InputError(f"Cannot read the model {path}: {error.strerror}.", "Check the path.") from error
-    except TruncatedError as error:
-        raise InputError(f"{path} is truncated: {error}.", _AGAIN) from error
-    except DamagedError as error:
-        raise InputError(f"{path} has a damaged GGUF header: {error}.", _AGAIN) from error
     except ValueError as error:  # a NUL in the path
         raise InputError(f"Cannot read the model {path}: {error}.", "Check the path.") from error
 
 
-def _check_magic(path: Path, start: bytes) -> None:
+def _check_magic(path: str | Path, start: bytes) -> None:
     if start.startswith(MAGIC):
         return
     what, fix = "", "Name a model in GGUF format."
@@ -119,7 +127,7 @@ def _later_shards(path: Path, header: Header) -> list[Path]:
         raise InputError(f"{path} has a damaged GGUF header: its count of parts is not valid.", _AGAIN)
     if count <= 1:
         return []
-    named = _SHARD.fullmatch(path.name)
+    named = SHARD.fullmatch(path.name)
     if not named:
         raise InputError(
             f"{path} is one of {count} parts, and the engines find the others by name.",
@@ -161,7 +169,7 @@ def _check_model(model: ModelInfo) -> None:
 
 def shard_paths(path: Path, count: int | None = None) -> list[Path]:
     """Every part of a split model, going by the name of one; otherwise the file itself."""
-    if not (named := _SHARD.fullmatch(path.name)):
+    if not (named := SHARD.fullmatch(path.name)):
         return [path]
     count = count or int(named["count"])
     return [path.with_name(f"{named['stem']}-{n:05d}-of-{count:05d}.gguf") for n in range(1, count + 1)]

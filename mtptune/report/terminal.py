@@ -38,10 +38,10 @@ def print_runs(runs: Sequence[Run], console: Console) -> None:
             for index, block in enumerate(b for b in section.blocks if not isinstance(b, Figure)):
                 if index and not (isinstance(block, Paragraph) and block.tone == "aside"):
                     console.print()
-                _print_block(block, console)
+                print_block(block, console)
 
 
-def _print_block(block: Block, console: Console) -> None:
+def print_block(block: Block, console: Console) -> None:
     match block:
         case Paragraph(text, tone):
             console.print(_text(text, console, _STYLES[tone]))

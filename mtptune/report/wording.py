@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from mtptune.core.printable import printable
+from mtptune.core.units import count as count
 from mtptune.sweep.runs.result import Gain
 
 LONGEST_CELL = 160  # characters; guess
@@ -99,11 +100,6 @@ def gain_phrase(gain: Gain, of_what: str) -> str:
 
 def verdict(name: str) -> str:
     return _VERDICTS.get(name, name.replace("_", " "))
-
-
-def count(number: int, noun: str) -> str:
-    plural = "es" if noun.endswith("ch") else "s"
-    return f"{number:,} {noun}{plural * (number != 1)}"
 
 
 def listed(names: Sequence[str], most: int = 6, *, glue: str = "; ") -> str:

@@ -3,6 +3,7 @@
 import pytest
 
 from mtptune.flags.tables.settings import Settings
+from mtptune.sweep.quality.gate import cache_pairs
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.strategies.search.choices import options, varied
 from mtptune.sweep.strategies.search.strategy import Search
@@ -70,7 +71,7 @@ def test_what_the_user_placed_stays():
 
 def tried(weights, dialect, cards, cache_types=()):
     space = Rig(weights, dialect, cards).space()
-    space.cache_types = cache_types
+    space.cache_pairs = cache_pairs(cache_types)
     start = space.config(space.engines[0], space.proposed(space.engines[0]))
     found = {}
     for option in options(space, start, Objective.DECODE):

@@ -1,5 +1,6 @@
 """The settings to start from for one model, machine and build, with a reason for each."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -48,6 +49,7 @@ class Proposal:
     findings: list[Finding]
     model: ModelInfo
     dialect: str
+    drafters: Sequence[Mapping[str, str]] = ()  # that were found for the model, and are not in the command
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -59,6 +61,7 @@ class Proposal:
             "memory": self.memory.to_json(),
             "estimate": asdict(self.speed),
             "drafter_places": [asdict(place) for place in self.drafter_places],
+            "drafters": list(self.drafters),
             "findings": [finding.to_json() for finding in self.findings],
             "engine": self.dialect,
             "model": self.model.identity()

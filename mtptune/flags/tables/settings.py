@@ -337,3 +337,9 @@ SPEC_SETTINGS = ("spec", "draft_model", *STAGE_SETTINGS)  # what and how far to 
 
 def needing(need: Need) -> list[str]:
     return [name for name, row in TABLE.items() if need in row.needs]
+
+
+def parse_cache_types(text: str | None) -> list[str]:
+    """Read `--cache-types`. Raises InputError."""
+    names = (text or "").replace(",", " ").split()
+    return list(dict.fromkeys(str(Settings.from_values({"kv_type": name}).kv_type) for name in names))

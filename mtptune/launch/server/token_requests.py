@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -87,6 +87,16 @@ def guess(client: Client, prompt: Sequence[int], answer: Sequence[int], *, stall
                 break
         run = 2 * count if is_right[-1] else _FIRST_RUN
     return Guessed(is_right, sureness, _step_ms(client, prompt, stall_s), prefill_tps)
+
+
+def likeliest_after(
+    client: Client, prompts: Iterable[Sequence[int]], count: int, *, stall_s: float
+) -> Iterator[Mapping[int, float]]:
+    """The log probabilities of the next token after each, up to a constant. Empty where none are given."""
+    path = _path_with_ids(client)
+    for prompt in prompts:
+        body = {**_GREEDY, "prompt": list(prompt), "cache_prompt": True, "n_probs": count, "n_predict": 1}
+        yield next((piece.logprobs for piece in _guess_run(client, path, body, stall_s)[1]), {})
 
 
 def _guess_run(

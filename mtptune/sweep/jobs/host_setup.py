@@ -13,8 +13,9 @@ from mtptune.flags.drafter_match import check_drafter, check_format
 from mtptune.launch.builds.engine import Engine
 from mtptune.launch.builds.registry import find_engine
 from mtptune.launch.process.meters import Nvml, Rapl
+from mtptune.library.drafters import find_drafters
+from mtptune.library.find import find_model
 from mtptune.model.info import ModelInfo
-from mtptune.model.reader import read_model
 from mtptune.probe.machine import current_profile
 from mtptune.probe.profile import Profile
 from mtptune.sweep.jobs.request import Request
@@ -37,6 +38,7 @@ class Site:
     drafts: Sequence[ModelInfo]
     engines: Sequence[Engine]
     typed: Typed | None
+    has_found_drafts: bool = False  # the user named none
 
     @property
     def builds(self) -> list[Engine]:
@@ -71,7 +73,7 @@ def _reads_energy() -> bool:
 
 
 def read_site(options: SweepOptions, request: Request, locate: Locate = Path) -> Site:
-    model = read_model(locate(options.model)) if options.model else None
+    model = find_model(locate(options.model)) if options.model else None
     typed = None
     if options.baseline is not None:
         spare = next(iter(options.engines), None)
@@ -85,14 +87,18 @@ def read_site(options: SweepOptions, request: Request, locate: Locate = Path) ->
         raise InputError(
             f"The baseline runs {typed.model.path}, not {model.path}.", "Use one model for both."
         )
-    named = {draft.fingerprint: draft for draft in (read_model(locate(path)) for path in options.drafts)}
+    named = {draft.fingerprint: draft for draft in (find_model(locate(path)) for path in options.drafts)}
     drafts = list(named.values()) or ([typed.draft] if typed and typed.draft else [])
     for draft in drafts:
         check_drafter(model, draft)
     engines = _engines(options.engines, typed)
     for draft, engine in product(drafts, engines):
         check_format(draft, engine.caps.traits)
-    return Site(this_machine(request), model, drafts, engines, typed)
+    if drafts or not options.finds_drafters:
+        return Site(this_machine(request), model, drafts, engines, typed)
+    each = [find_drafters(model, engine.caps) for engine in engines]
+    found = [draft for draft in each[0] if all(draft in own for own in each)]
+    return Site(this_machine(request), model, found, engines, typed, has_found_drafts=True)
 
 
 def _engines(specs: Sequence[str], typed: Typed | None) -> list[Engine]:

@@ -11,6 +11,7 @@ from mtptune.core.files import write_atomic
 from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress, silent
 from mtptune.launch.server.client import Client
+from mtptune.model.info import ModelInfo
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.measure.conversation import Texts
 from mtptune.sweep.measure.dispatcher import Hosts
@@ -18,6 +19,7 @@ from mtptune.sweep.measure.identities import Identities
 from mtptune.sweep.measure.plan import Strategy
 from mtptune.sweep.measure.runner import ServerRunner
 from mtptune.sweep.measure.session import NotStoredError, Session
+from mtptune.sweep.quality.gate import CacheGate, loss_findings
 from mtptune.sweep.runs.draft_curve import curves
 from mtptune.sweep.runs.folder import RESULT, Run, load_run, read_samples, to_json
 from mtptune.sweep.runs.header import METHOD, Header
@@ -50,6 +52,8 @@ class Job:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     remote: Client | None = None
     estimated_tps: float | None = None
+    models: Sequence[ModelInfo] = ()  # it cannot be executed while one of them is remote
+    gate: CacheGate | None = None
 
     @property
     def texts(self) -> Texts:
@@ -59,6 +63,8 @@ class Job:
 def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | None = None) -> Run:
     """On this machine, unless `hosts` are given."""
     with open_store(folder, job.header) as store:
+        if job.gate and store.header.cache_losses is None:
+            store.amend(cache_losses=job.gate.measure(folder, progress))
         header, request = store.header, job.request
         if store.earlier:
             progress(f"Resuming: {len(store.earlier)} samples are already in {folder}", None)
@@ -111,6 +117,7 @@ def _completed(
         *(hosts.findings if hosts else ()),
         *caveats(found, session, job.request.prompt_file),
         *rereading(samples, found, header),
+        *loss_findings(header, found.best),
         *doubts(samples, header.profile.cpu.threads),
     ]
     return found.model_copy(
@@ -118,6 +125,7 @@ def _completed(
             "kind": job.header.kind,
             "objective": job.request.objective,
             "speculation": curves(samples, found.surface),
+            "cache_losses": header.cache_losses or [],
             "launches": 0 if job.remote else len({sample.launch for sample in samples} - {None}),
             "seconds": round(sum(sample.seconds for sample in samples), 1),
             "findings": list(dict.fromkeys(findings)),

@@ -109,9 +109,8 @@ def make_job(
     ]
     workloads_for(header)  # refuses a name that it does not know
     sampling = _command_sampling(subject.typed) | dict(request.sampling)
-    return Job(
-        header, request, workloads_for, strategy, known, sampling, None, speed.decode_tps if speed else None
-    )
+    tps = speed.decode_tps if speed else None
+    return Job(header, request, workloads_for, strategy, known, sampling, None, tps, [m for _, m in files])
 
 
 def _affordable_tokens(header: Header) -> float:

@@ -1,6 +1,5 @@
 """From the options of `mtptune sweep` to a job."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +14,10 @@ from mtptune.flags.commands.roles import is_about_speed
 from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.tables.catalogue import canonical, role_of
 from mtptune.flags.tables.settings import CHANGES_OUTPUT, TABLE, Settings
+from mtptune.library.drafters import missing_head
+from mtptune.library.find import not_here
 from mtptune.model.chat_template import can_think, takes_tools
+from mtptune.probe.caps import capped
 from mtptune.probe.profile import Profile
 from mtptune.probe.profile_files import load_profile
 from mtptune.sweep.jobs.host_setup import Site, read_site
@@ -25,7 +27,8 @@ from mtptune.sweep.jobs.request import Audience, Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.measure.config import as_typed
 from mtptune.sweep.measure.plan import Strategy
-from mtptune.sweep.measure.session import Limits
+from mtptune.sweep.quality.gate import USUAL_TYPES, CacheGate, Pairs, cache_pairs, passing
+from mtptune.sweep.quality.text import quality_text
 from mtptune.sweep.runs.header import Header
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.samples.sample import BASELINE
@@ -56,15 +59,18 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
             return Grid(space, options.grid_values, options.crowds)
         return Search(space, request.objective, starts, options.crowds, options.allows_loss)
 
-    def space_on(profile: Profile, *, adds_jinja: bool = True) -> Space:
-        return _space(
-            site, _capped(profile, request.limits), fixed, options.cache_types, request, adds_jinja=adds_jinja
-        )
+    pairs = cache_pairs(options.cache_types or USUAL_TYPES * (options.max_kld is not None))
+
+    def space_on(profile: Profile, allowed: Pairs = pairs, *, adds_jinja: bool = True) -> Space:
+        machine = capped(profile, request.limits.vram_mib, request.limits.ram_mib)
+        return _space(site, machine, fixed, allowed, request, adds_jinja=adds_jinja)
 
     def planned_for(header: Header) -> Strategy:
         if header.method == 1:
             space = space_on(header.profile, adds_jinja=False)
             return CarriedOver(space, strategy(space)) if options.kind != "drafter" else strategy(space)
+        if header.cache_losses is not None:
+            return strategy(space_on(header.profile, passing(pairs, header.cache_losses)))
         return strategy(first if header.profile == here else space_on(header.profile))
 
     first = space_on(here)
@@ -79,6 +85,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
         "concurrency": list(options.crowds),
         "allow_loss": options.allows_loss or None,
         "cache_types": list(options.cache_types) or None,
+        "max_kld": options.max_kld,
     }
     plain = first.plain(site.engines[0])
     subject = Subject(site.builds, [site.model], site.drafts, plain, [typed] if typed else [])
@@ -90,16 +97,30 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
         message = "--jinja was added to the baseline, as to its rivals: without it this build refuses tools."
         findings.append(Finding("jinja-added", "note", message, "--set jinja=off leaves it out."))
     findings += _smaller_context(first, typed)
-    return make_job(
+    findings += [*not_here(*site.models), *missing_head(site.model, site.drafts), *_found_drafts(site)]
+    job = make_job(
         options.kind, request, asked, subject, site.machine, audience, planned_for, findings, usual
     )
+    header = job.header.model_copy(update={"has_found_drafts": site.has_found_drafts})
+    if options.max_kld is None:
+        return replace(job, header=header)
+    engine = site.engines[0]
+    gate = CacheGate(engine, first.setup(engine), pairs, options.max_kld, quality_text(request.own_prompts))
+    return replace(job, header=header, gate=gate)
+
+
+def _found_drafts(site: Site) -> list[Finding]:
+    if not (site.has_found_drafts and site.drafts):
+        return []
+    message = f"{' and '.join(draft.path.name for draft in site.drafts)} can draft for it, and will be tried."
+    return [Finding("drafters-found", "note", message, "--no-draft leaves that out.")]
 
 
 def _space(
     site: Site,
     profile: Profile,
     fixed: Settings,
-    cache_types: Sequence[str],
+    pairs: Pairs,
     request: Request,
     *,
     adds_jinja: bool,
@@ -113,7 +134,7 @@ def _space(
         fixed,
         adds_jinja=adds_jinja,
         inherited=site.machine.environment,
-        cache_types=cache_types,
+        cache_pairs=pairs,
         wanted_context=request.wanted_context,
     )
     if not (typed := site.typed):
@@ -159,19 +180,3 @@ def _check_runnable(space: Space) -> None:
             raise InputError(
                 f"{engine.name} cannot run this. {obstacle}", "Change --set, or use another --engine."
             )
-
-
-def _capped(profile: Profile, limits: Limits) -> Profile:
-    """The machine as the proposal should see it under --max-vram and --max-ram."""
-    total_mib = sum(gpu.vram_mib or 0 for gpu in profile.gpus)
-    share = min(1, limits.vram_mib / total_mib) if limits.vram_mib and total_mib else 1
-    gpus = []
-    for gpu in profile.gpus:
-        cap_mib = int((gpu.vram_mib or 0) * share)
-        smaller = {"vram_mib": cap_mib, "free_mib": min(cap_mib, gpu.free_mib or cap_mib)}
-        gpus.append(gpu.model_copy(update=smaller) if share < 1 else gpu)
-    memory = profile.memory
-    if limits.ram_mib:
-        cap_gib = limits.ram_mib / 1024
-        memory = memory.model_copy(update={"limit_gib": min(cap_gib, memory.limit_gib or cap_gib)})
-    return profile.model_copy(update={"gpus": gpus, "memory": memory})

@@ -1,7 +1,7 @@
 """The options of `mtptune sweep` that bench and ablate do not have."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,9 @@ from typing import Any
 from mtptune.core.errors import InputError
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.jobs.grid_file import read_grid
+from mtptune.sweep.quality.gate import check_max_kld
+from mtptune.sweep.runs.folder import HEADER, read_record
+from mtptune.sweep.runs.header import Header
 from mtptune.sweep.runs.result import Kind
 
 
@@ -28,8 +31,11 @@ class SweepOptions:
     compare_drafter: bool = False
     cache_types: Sequence[str] = ()
     allows_loss: bool = False
+    max_kld: float | None = None
+    finds_drafters: bool = False  # where none is named
 
     def __post_init__(self) -> None:
+        check_max_kld(self.max_kld)
         given = {
             "--grid": self.grid,
             "--profile": self.shared,
@@ -42,18 +48,29 @@ class SweepOptions:
             ("--compare-drafter", name) for name, value in given.items() if value and self.compare_drafter
         ]
         clashes += [("--grid", "--profile")] if self.grid and self.shared else []
-        if self.cache_types:
+        if self.cache_types or self.max_kld is not None:
             others = {
                 "--grid": self.grid,
                 "--compare-drafter": self.compare_drafter,
                 "--set kv_type": self.fixed.kv_type,
             }
-            clashes += [("--cache-types", name) for name, value in others.items() if value]
+            option = "--cache-types" if self.cache_types else "--max-kld"
+            clashes += [(option, name) for name, value in others.items() if value]
         if clashes:
             first, second = clashes[0]
             raise InputError(f"{first} cannot be combined with {second}.", "Leave one of them out.")
         if twice := sorted(set(self.grid_values or ()) & set(self.fixed.given())):
             raise InputError(f"{twice[0]} is both in the grid and fixed by --set.", "Keep one of them.")
+
+    def in_folder(self, folder: Path | None) -> "SweepOptions":
+        """A plain search looks for drafters. One that resumes keeps those that it began with."""
+        if self.drafts or self.kind != "search" or self.fixed.spec:
+            return self
+        if not (folder and (folder / HEADER).is_file()):
+            return replace(self, finds_drafters=True)
+        header = read_record(folder / HEADER, Header)
+        found = [Path(one["path"]) for one in header.models if one.get("role") == "draft"]
+        return replace(self, drafts=found) if header.has_found_drafts else self
 
     @property
     def kind(self) -> Kind:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from mtptune.probe.match import differences
 from mtptune.probe.profile import Profile
-from mtptune.sweep.runs.result import Kind, Record
+from mtptune.sweep.runs.result import CacheLoss, Kind, Record
 
 # 1: prompts in the file's order, no --jinja, and no workload for reasoning. A run keeps the one it began
 # with.
@@ -25,6 +25,8 @@ class Header(Record):
     environment: dict[str, str] = Field({})  # inherited variables that change an engine's speed
     ceiling_tps: float | None = None  # estimated from memory bandwidth, without speculation
     method: int = 1
+    has_found_drafts: bool = False  # the user named none of the drafters in `models`
+    cache_losses: list[CacheLoss] | None = None  # under --max-kld, once they are measured
     earlier_budgets_s: list[float] = Field([])  # before each time that it was raised
 
     @property

@@ -144,6 +144,23 @@ class Placement(Speeds, Gain):
     vram_saved_mib_per_percent: float | None = None
 
 
+class Loss(Record):
+    """Against a reference, on one text. Each error is a standard error."""
+
+    kld: float
+    kld_error: float
+    same_top_token: float  # a share
+    same_top_token_error: float
+    measured_by: str  # llama-perplexity, or server where the build lacks that
+
+
+class CacheLoss(Record):
+    k_type: str
+    v_type: str
+    loss: Loss | None  # against an f16 cache; None if it did not run
+    passes: bool
+
+
 class Result(Record):
     format: Literal["mtptune-result/1"] = "mtptune-result/1"
     kind: Kind = "search"
@@ -160,6 +177,7 @@ class Result(Record):
     surface: list[Forecast] = []
     concurrency: list[Crowd] = []
     placements: list[Placement] = []
+    cache_losses: list[CacheLoss] = []
     context_tested_tokens: int | None = None
     is_final: bool = True  # or the run was still looking for better when it wrote this
     launches: int = 0

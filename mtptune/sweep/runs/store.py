@@ -36,6 +36,10 @@ class Store:
     earlier: list[Sample]
     damage: list[str]
 
+    def amend(self, **fields: object) -> None:
+        self.header = self.header.model_copy(update=fields)
+        write_atomic(self.folder / HEADER, to_json(self.header, indent=2))
+
     def append(self, sample: Sample) -> None:
         if sample.trace:
             recorded = Recorded(launch=sample.launch, prompt=sample.prompt, trace=sample.trace)

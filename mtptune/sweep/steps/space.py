@@ -42,7 +42,7 @@ class Space:
     prefix: tuple[str, ...] = ()  # the baseline's pinning, where no setting expresses it
     adds_jinja: bool = True
     inherited: Mapping[str, str] = field(default_factory=dict)  # the variables of the measuring process
-    cache_types: Sequence[str] = ()  # that the user allows for K and V
+    cache_pairs: Sequence[tuple[str | None, str]] = ()  # the types of K and V that the user allows
     wanted_context: int = 0  # for each request, where the user has not fixed the context
     starting: Mapping[str, Any] = field(default_factory=dict)  # the baseline's values, for the search to vary
     _placed: dict[tuple[str, Settings, float], Settings] = field(default_factory=dict)

@@ -189,13 +189,7 @@ def _cache_ram(space: Space, config: Config) -> Changes:
 
 
 def _cache_types(space: Space, config: Config) -> Changes:
-    """V alone, since it bears rounding better than K, and then both."""
-    for kind in space.cache_types:
-        yield {"v_type": kind}
-        yield {"k_type": kind, "v_type": kind}
-        yield from (
-            {"k_type": other, "v_type": kind} for other in space.cache_types[: space.cache_types.index(kind)]
-        )
+    return ({"k_type": k, "v_type": v} if k else {"v_type": v} for k, v in space.cache_pairs)
 
 
 def _numa(space: Space, config: Config) -> Changes:

@@ -1,0 +1,1 @@
+"""Which file, which cache type and how much context."""

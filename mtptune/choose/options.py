@@ -1,0 +1,111 @@
+"""One model with one cache type: whether it fits, its largest context, and its estimated speed."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mtptune.choose.models import Offered
+from mtptune.flags.candidate import Candidate
+from mtptune.flags.predict.memory import estimate_memory
+from mtptune.flags.predict.placement import place, total_bytes
+from mtptune.flags.predict.speed import estimate_speed
+from mtptune.flags.propose.proposal import DEFAULT_CTX, build
+from mtptune.flags.rules.judge import judge
+from mtptune.flags.setup import Setup
+from mtptune.flags.tables.settings import Settings
+from mtptune.sweep.runs.result import Loss
+
+CONTEXT_STEP = 256  # the engines round a context up to this
+ROOM_TOKENS = 1024  # beyond the depth, for a question and its answer
+
+
+@dataclass(frozen=True)
+class Option:
+    offered: Offered
+    kv_type: str
+    candidate: Candidate  # the proposal, at the context that the depth needs
+    obstacle: str | None = None  # why this build cannot run it
+    fits: bool | None = None
+    max_ctx: int | None = None
+    gpu_share: float = 0  # of the weights
+    decode_tps: float | None = None  # without speculation
+    decode_interval: tuple[float, float] | None = None
+    is_timed: bool = False
+    loss: Loss | None = None
+    is_reference: bool = False
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.obstacle and self.fits is not False
+
+    @property
+    def kld(self) -> float | None:
+        return 0 if self.is_reference else self.loss.kld if self.loss else None
+
+    def to_json(self) -> dict[str, Any]:
+        model, loss = self.offered.model, self.loss
+        low, high = self.decode_interval or (None, None)
+        return {
+            "model": self.offered.name,
+            "path": None if model.remote else str(model.path),
+            "remote": bool(model.remote),
+            "quant": model.quant,
+            "size_bytes": model.size_bytes,
+            "bits_per_weight": round(model.bits_per_weight, 2),
+            "kv_type": self.kv_type,
+            "loads": not self.obstacle,
+            "obstacle": self.obstacle,
+            "fits": self.fits,
+            "max_ctx": self.max_ctx,
+            "gpu_share": round(self.gpu_share, 3),
+            "decode_tps": self.decode_tps,
+            "decode_tps_low": low,
+            "decode_tps_high": high,
+            "decode_from": self.decode_tps and ("measured" if self.is_timed else "estimated"),
+            "is_reference": self.is_reference,
+            "kld": self.kld,
+            "kld_error": loss and loss.kld_error,
+            "same_top_token": 1 if self.is_reference else loss and loss.same_top_token,
+            "same_top_token_error": loss and loss.same_top_token_error,
+            "quality_from": loss and loss.measured_by,
+        }
+
+
+def context_for(depth: int) -> int:
+    return -(-(depth + ROOM_TOKENS) // CONTEXT_STEP) * CONTEXT_STEP
+
+
+def weigh(offered: Offered, kv_type: str, machine: Setup, fixed: Settings, depth: int) -> Option:
+    model = offered.model
+    setup, slots = replace(machine, model=model), fixed.slots or 1
+    trained = model.context_length or DEFAULT_CTX
+    fixed = fixed.replace(kv_type=kv_type, ctx=fixed.ctx or slots * context_for(depth))
+    c = build(setup, fixed).candidate
+    problems = [r.finding.message for r in judge(c) if r.effect in ("refused", "fails")]
+    problems += [f.message for f in c.render().findings if f.id == "unsupported-setting"]
+    if problems:
+        return Option(offered, kv_type, c, problems[0], fits=False)
+    fits = estimate_memory(c).fits if depth < trained else False
+    placement = place(c)
+    return Option(
+        offered,
+        kv_type,
+        c,
+        fits=fits,
+        max_ctx=None if fits is None else _largest_context(setup, fixed, trained * slots),
+        gpu_share=total_bytes(placement.gpu) / max(1, total_bytes([*placement.gpu, *placement.host])),
+        decode_tps=estimate_speed(c, filled=depth).decode_tps if fits is not False else None,
+    )
+
+
+def _largest_context(setup: Setup, fixed: Settings, trained: int) -> int:
+    """0 if none fits. Its layers may lie elsewhere than those of the context that was asked for."""
+
+    def is_too_large(ctx: int) -> bool:
+        return not build(setup, fixed.replace(ctx=ctx)).memory().fits
+
+    if not is_too_large(trained):
+        return trained
+    sizes = range(CONTEXT_STEP, trained, CONTEXT_STEP * max(1, trained // (128 * CONTEXT_STEP)))
+    fitting = 0 if not sizes or is_too_large(sizes[0]) else bisect_left(sizes, True, key=is_too_large)
+    return sizes[fitting - 1] if fitting else 0

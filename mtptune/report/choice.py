@@ -1,0 +1,69 @@
+"""What `choose` found, as a table and as a plot."""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from mtptune.choose.choice import Choice
+from mtptune.choose.options import Option
+from mtptune.core.text import MIB
+from mtptune.core.units import size_text
+from mtptune.library.names import tag_of
+from mtptune.report import wording as say
+from mtptune.report.charts import Reference, Series, XyChart
+from mtptune.report.document import Column, Figure, Table, number, table
+
+PLOT = "choose.svg"
+_FITS = {True: "yes", False: "no", None: "unknown"}
+
+
+def labels(choice: Choice) -> dict[str, str]:
+    """By each model's name: its quantisation, or its file's name where that is not enough."""
+    files = {one.offered.name: PurePosixPath(one.offered.name).name for one in choice.options}
+    tags = {name: file.partition(":")[2] or tag_of(file) for name, file in files.items()}
+    return next(
+        one for one in (tags, files, {name: name for name in files}) if len(set(one.values())) == len(one)
+    )
+
+
+def options_table(choice: Choice, options: Sequence[Option]) -> Table | None:
+    names = labels(choice)
+
+    def row(one: Option) -> dict[Column, str | None]:
+        loss, model = one.loss, one.offered.model
+        speed = one.decode_tps and f"{say.amount(one.decode_tps)}{'' if one.is_timed else ' est.'}"
+        kld = f"{loss.kld:.4f} ±{loss.kld_error:.4f}" if loss else None
+        same = f"{100 * loss.same_top_token:.1f} ±{loss.same_top_token_error:.1%}" if loss else None
+        return {
+            Column(""): ">" if choice.pick and one is choice.pick.option else "",
+            Column("File"): names[one.offered.name] + " (remote)" * bool(model.remote),
+            number("Size"): size_text(model.size_bytes / MIB),
+            Column("Cache"): one.kv_type,
+            Column("Fits"): "cannot load" if one.obstacle else _FITS[one.fits],
+            number("On GPU"): say.percent(one.gpu_share) if one.gpu_share and one.is_usable else None,
+            number("Most context"): say.whole(one.max_ctx or None),
+            number("Tok/s"): speed or None,
+            number("KLD"): "reference" if one.is_reference else kld,
+            number("Same top"): same,
+        }
+
+    return table(map(row, options))
+
+
+def figure(choice: Choice) -> Figure | None:
+    """One mark for each file and cache type that was measured."""
+    names, points = labels(choice), dict[str, list[tuple[float, float]]]()
+    for one in choice.options:
+        if one.is_timed and one.decode_tps and one.kld is not None:
+            points.setdefault(one.offered.name, []).append((one.decode_tps, one.kld))
+    if not points or choice.max_kld is None:
+        return None
+    series = [Series(names[name], own, "line", index) for index, (name, own) in enumerate(points.items())]
+    types = ", ".join(dict.fromkeys(one.kv_type for one in choice.options))
+    chart = XyChart(
+        f"Quality against speed, with caches of {types}",
+        f"Decode tok/s at a depth of {choice.depth:,}",
+        "KL divergence (lower is better)",
+        series,
+        Reference(choice.max_kld, "--max-kld"),
+    )
+    return Figure("quality", "The loss in quality of each file and cache type, against its speed.", [chart])

@@ -1,0 +1,1 @@
+"""How far a quantised file or cache moves what a model would write."""
