@@ -10,6 +10,7 @@ from hypothesis import settings
 from platformdirs import user_cache_path
 
 from mtptune.cli import main
+from tests.support.hub import running_hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -31,6 +32,37 @@ def home(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("MTPTUNE_HOME", str(path))
     return path
+
+
+@pytest.fixture(autouse=True)
+def stores(tmp_path_factory, monkeypatch):
+    """Nor the user's own models. By variable, the folder that stands in for each store."""
+    root = tmp_path_factory.mktemp("stores")
+    folders = {
+        name: root / name for name in ("HF_HUB_CACHE", "LLAMA_CACHE", "LMSTUDIO_HOME", "OLLAMA_MODELS")
+    }
+    for name, folder in folders.items():
+        monkeypatch.setenv(name, str(folder))
+    return folders
+
+
+@pytest.fixture(scope="session")
+def empty_hub():
+    with running_hub() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def no_outside_hub(empty_hub, monkeypatch):
+    """A name in a test reaches no real hub. The demo's downloads do not heed this variable."""
+    monkeypatch.setenv("MODEL_ENDPOINT", empty_hub.url)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with running_hub() as server:
+        monkeypatch.setenv("MODEL_ENDPOINT", server.url)
+        yield server
 
 
 @dataclass

@@ -87,8 +87,8 @@ def _flat(root: Path) -> Iterator[Stored]:
 
 def _lm_studio() -> Iterator[Stored]:
     pointer = _small_text(Path.home() / ".lmstudio-home-pointer")
-    homes = [_named("LMSTUDIO_HOME"), pointer, Path.home() / ".cache/lm-studio", Path.home() / ".lmstudio"]
-    for home in dict.fromkeys(Path(home) for home in homes if home):
+    chosen = _named("LMSTUDIO_HOME") or (Path(pointer) if pointer else None)
+    for home in [chosen] if chosen else [Path.home() / ".cache/lm-studio", Path.home() / ".lmstudio"]:
         root = home / "models"
         with suppress(ValueError, TypeError, KeyError):  # the user may have moved it
             root = Path(json.loads(_small_text(home / "settings.json"))["downloadsFolder"])

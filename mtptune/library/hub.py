@@ -43,7 +43,7 @@ class Listing(BaseModel):
 
 def _endpoint() -> str:
     """MODEL_ENDPOINT is llama.cpp's name for a mirror."""
-    return (os.environ.get("HF_ENDPOINT") or os.environ.get("MODEL_ENDPOINT") or constants.ENDPOINT).rstrip(
+    return (os.environ.get("MODEL_ENDPOINT") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip(
         "/"
     )
 
