@@ -83,9 +83,14 @@ def test_a_damaged_file_does_not_hide_the_others(choose, folder):
 
 @pytest.mark.parametrize(
     ("args", "words"),
-    [(("--depth", "1m"), "no room"), (("--depth", "4k,8k"), "one depth"), (("--measure",), "Only this machine"),
-     (("--max-kld", "-1"), "0 or more"), (("--cache-types", "q9"), "q9")],
-)  # fmt: skip
+    [
+        (("--depth", "1m"), "no room"),
+        (("--depth", "4k,8k"), "one depth"),
+        (("--measure",), "Only this machine"),
+        (("--max-kld", "-1"), "0 or more"),
+        (("--cache-types", "q9"), "q9"),
+    ],
+)
 def test_bad_input_gets_one_message(choose, args, words):
     outcome = choose(*args)
     assert outcome.code == 2 and words in outcome.err

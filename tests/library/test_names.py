@@ -23,9 +23,17 @@ from tests.support.sweeps import QUICK
 
 PLAN = ("--engine", "ik", "--profile", "xeon-e5-2680v4", "--json")
 FILES = [
-    "BF16/m-BF16-00002-of-00002.gguf", "BF16/m-BF16-00001-of-00002.gguf", "mmproj-F16.gguf", "mtp-m-Q8_0.gguf",
-    "m-MTP-Q8_0.gguf", "m-UD-Q4_K_XL.gguf", "m.Q4_K_M.gguf", "m-UD-Q6_K.gguf", "m-Q6_K.gguf", "imatrix.gguf",
-]  # fmt: skip
+    "BF16/m-BF16-00002-of-00002.gguf",
+    "BF16/m-BF16-00001-of-00002.gguf",
+    "mmproj-F16.gguf",
+    "mtp-m-Q8_0.gguf",
+    "m-MTP-Q8_0.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "m.Q4_K_M.gguf",
+    "m-UD-Q6_K.gguf",
+    "m-Q6_K.gguf",
+    "imatrix.gguf",
+]
 
 
 def placed(path, **shape):
@@ -95,9 +103,13 @@ def test_a_cached_model_is_found_without_the_network(cli, stores, hub, store, pa
 
 @pytest.mark.parametrize(
     ("manifest", "name"),
-    [("registry.ollama.ai/library/tiny/latest", "tiny"), ("registry.ollama.ai/library/tiny/1.5b", "tiny:1.5b"),
-     ("registry.ollama.ai/me/tiny/7b", "me/tiny:7b"), ("hf.co/org/repo/Q8_0", "hf.co/org/repo:Q8_0")],
-)  # fmt: skip
+    [
+        ("registry.ollama.ai/library/tiny/latest", "tiny"),
+        ("registry.ollama.ai/library/tiny/1.5b", "tiny:1.5b"),
+        ("registry.ollama.ai/me/tiny/7b", "me/tiny:7b"),
+        ("hf.co/org/repo/Q8_0", "hf.co/org/repo:Q8_0"),
+    ],
+)
 def test_an_ollama_name_leads_to_its_blob(cli, stores, manifest, name):
     blob, path = (
         placed(stores["OLLAMA_MODELS"] / "blobs/sha256-ab"),
