@@ -78,7 +78,7 @@ def file_for(name: Name, files: Sequence[str]) -> str | None:
     models = model_files(files)
     for tag in [name.tag] if name.tag else USUAL_QUANTS:
         # As a whole word, so that F16 is not BF16. Q4_K_XL may be UD-Q4_K_XL, if there is no plain one.
-        word = re.compile(rf"(^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
+        word = re.compile(rf"(^|[-./]){re.escape(tag)}[-./]", re.IGNORECASE)
         if matches := [file for file in models if word.search(file)]:
             return min(matches, key=lambda file: tag_of(file).lower() != tag.lower())
     return None if name.tag else next(iter(models), None)
