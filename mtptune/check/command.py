@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mtptune.check.readers.shell import Pasted, guess_shell, read_pasted
-from mtptune.check.review import Review, guess_family, review
-from mtptune.check.trial_launch import Evidence, confined, read_evidence, try_command
+from mtptune.check.readers.pasted import Pasted
+from mtptune.check.review import Review, review
+from mtptune.check.setups.entry import Entry
+from mtptune.check.setups.variables import as_started
+from mtptune.check.trial_launch import Evidence, confined, try_command
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import home
 from mtptune.core.findings import Finding, merge_findings
 from mtptune.core.progress import Progress, silent
-from mtptune.core.secrets import is_secret
 from mtptune.flags.capabilities import Capabilities, of_dialect
 from mtptune.flags.cards import card_variables
 from mtptune.flags.commands.argv import Flags, joined, split_flags
@@ -29,9 +30,7 @@ from mtptune.launch.builds.registry import find_capabilities, find_engine, list_
 from mtptune.library.find import find_model, name_in, not_here, use_file
 from mtptune.library.names import Name
 from mtptune.model.info import ModelInfo
-from mtptune.probe.machine import probe_machine
 from mtptune.probe.profile import Profile
-from mtptune.probe.profile_files import load_profile
 
 _LOGS_KEPT = 20  # a guess
 
@@ -71,46 +70,44 @@ class Checkup:
                 "effects": [effect.to_json() for effect in evidence.effects],
                 "reply": evidence.reply or None,
                 "log": str(evidence.log_path),
+                "usage": evidence.usage,
             }
         return data
 
 
-def check_log(log: Path) -> Checkup:
-    evidence = read_evidence(log, Settings())
+def check_log(evidence: Evidence) -> Checkup:
     return Checkup(merge_findings(_with_silence_noted(evidence)), evidence=evidence)
 
 
-def check_command(
-    text: str,
+def check_entry(
+    entry: Entry,
+    family: str | None,
+    machine: Profile,
     *,
-    shell: str | None = None,
     engine: str | None = None,
-    profile: str | None = None,
+    is_named_machine: bool = False,
     run: bool = False,
-    log: Path | None = None,
+    log: Evidence | None = None,
     progress: Progress = silent,
 ) -> Checkup:
-    """Review `text`. With `run`, launch its flags on a known engine; with `log`, read a launch's output."""
-    shell = shell or guess_shell(text)
-    # A secret stays a variable's name, so that it is not printed.
-    pasted = read_pasted(
-        text, shell, {name: value for name, value in os.environ.items() if not is_secret(name)}
-    )
-    logged_family = read_evidence(log, Settings()).facts.get("engine") if log else None
-    family = logged_family or guess_family(pasted.command)
+    """`family` is of the engine that it was written for. With `run`, launch its flags on a known engine."""
+    family = (log and log.facts.get("engine")) or family
+    own = next((each for each in list_engines() if _is_own(each, entry.pasted.command)), None)
+    started, notes = as_started(entry.pasted, family or (own.caps.family if own else None))
+    pasted, shell = replace(entry.pasted, command=started), entry.shell
     build = _choose_engine(engine, pasted.command, family, run=run)
     caps, program = _capabilities(build, engine, family)
-    findings = [*pasted.findings, *_reading_findings(pasted, caps, guessed=engine is None)]
+    findings = [*pasted.findings, *notes, *_reading_findings(pasted, caps, guessed=engine is None)]
     model, draft = (_read_file(pasted, flag, caps, findings) for flag in ("-m", "-md"))
-    setup = Setup(caps, model, _machine(profile, pasted), draft, card_variables(os.environ))
+    setup = Setup(caps, model, _with_lock_limit(machine, pasted), draft, card_variables(os.environ))
     result = review(
         pasted.command,
         setup,
         program=program,
         unresolved=pasted.unresolved,
-        elsewhere=model is None and profile is None,
+        elsewhere=model is None and not is_named_machine,
     )
-    evidence = read_evidence(log, result.settings) if log else None
+    evidence = log.of(result.settings) if log else None
     if run and build:
         evidence = _run(_on_files(result, setup), pasted, build, progress)
     seen = _with_silence_noted(evidence) if evidence else []
@@ -122,6 +119,9 @@ def check_command(
         foreseen = [
             _in_doubt(f, caps) if f.severity == "error" and f.id not in certain else f for f in foreseen
         ]
+    if pasted.container:  # where 127.0.0.1 would shut out everyone
+        fix = "Add --api-key, or publish the port on 127.0.0.1 only."
+        foreseen = [replace(f, fix=fix) if f.id == "open-server" else f for f in foreseen]
     return Checkup(merge_findings(seen, findings, foreseen), pasted.command, result, shell, evidence)
 
 
@@ -173,8 +173,7 @@ def _capabilities(
     return caps, program if caps.from_binary else None
 
 
-def _machine(name: str | None, pasted: Pasted) -> Profile:
-    profile = load_profile(name) if name else probe_machine(measure=False)
+def _with_lock_limit(profile: Profile, pasted: Pasted) -> Profile:
     if not pasted.raises_memlock:
         return profile
     memory = profile.memory.model_copy(update={"memlock_unlimited": True, "memlock_mib": None})
@@ -191,10 +190,8 @@ def _reading_findings(pasted: Pasted, caps: Capabilities, *, guessed: bool) -> l
             Finding("unresolved-value", "warning", message, "Write it into the corrected command.")
         )
     if pasted.raises_memlock:
-        message = "The script raises the locked-memory limit itself, with ulimit -l."
-        findings.append(
-            Finding("lock-limit-raised", "note", message, "Keep that line before the corrected command.")
-        )
+        message = "The locked-memory limit is raised for this server, as by ulimit -l."
+        findings.append(Finding("lock-limit-raised", "note", message, "Keep that for the corrected command."))
     if guessed:
         what = f"a registered {caps.dialect} build" if caps.from_binary else f"the {caps.dialect} dialect"
         message = f"No engine was named, so the review is for {what}."

@@ -1,11 +1,10 @@
 """Launching a reviewed command once, to see which of its flags take effect."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mtptune.core.findings import Finding, merge_findings
-from mtptune.core.text import read_text
+from mtptune.core.findings import Finding, gravest_first, merge_findings
 from mtptune.flags.commands.argv import joined, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.wrappers import program_name, split_prefix
@@ -13,8 +12,10 @@ from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.launch.logs.diagnose import log_findings
 from mtptune.launch.logs.effects import Effect, effect_findings, effects
-from mtptune.launch.logs.facts import read_log
+from mtptune.launch.logs.facts import last_start, read_log
 from mtptune.launch.logs.failure import Failure, ServerError
+from mtptune.launch.logs.saved import SavedLog, read_saved
+from mtptune.launch.logs.slowdowns import with_slowdowns
 from mtptune.launch.server.server import Server
 from mtptune.launch.trust import PASTED
 
@@ -39,16 +40,24 @@ class Evidence:
     failure: Failure | None = None
     reply: dict[str, int] = field(default_factory=dict)  # tokens, drafted, accepted
     log_path: Path | None = None
+    usage: list[dict[str, Any]] = field(default_factory=list)  # of each model in a saved log
+
+    def of(self, settings: Settings) -> "Evidence":
+        """With what became of the settings that were asked for."""
+        seen = effects(settings, self.facts)
+        return replace(
+            self, effects=seen, findings=list(merge_findings(self.findings, effect_findings(seen)))
+        )
 
 
-def read_evidence(log_path: Path, settings: Settings) -> Evidence:
-    facts = read_log(read_text(log_path, "log", legacy=False))
-    seen = effects(settings, facts)
-    return Evidence(facts, seen, _findings(facts, seen), log_path=log_path)
+def read_evidence(log_path: Path) -> Evidence:
+    log = read_saved(log_path)
+    facts = read_log(log.text)
+    return Evidence(facts, [], _findings(log, facts), log_path=log_path, usage=log.usage.to_json())
 
 
-def _findings(facts: dict[str, Any], seen: list[Effect]) -> list[Finding]:
-    return list(merge_findings(log_findings(facts), effect_findings(seen)))
+def _findings(log: SavedLog, facts: dict[str, Any]) -> list[Finding]:
+    return gravest_first(with_slowdowns(log_findings(facts), last_start(log.text), facts, log.usage))
 
 
 def confined(command: Command, engine: Engine) -> tuple[Command, list[str]]:
@@ -83,7 +92,8 @@ def try_command(command: Command, settings: Settings, engine: Engine, log_path: 
         failure = error.failure
     facts = server.facts()
     seen = effects(settings, facts) if seen is None else seen
-    findings = _findings(facts, seen)
+    logged = _findings(read_saved(log_path), facts) if log_path.exists() else []
+    findings = list(merge_findings(logged, effect_findings(seen)))
     if failure:
         facts |= {"outcome": "failed", "failure": facts.get("failure") or failure.code or failure.kind}
         first = Finding((failure.code or failure.kind).replace("_", "-"), "error", failure.cause, failure.fix)

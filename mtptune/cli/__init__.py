@@ -3,21 +3,17 @@
 import io
 import sys
 from importlib import import_module
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperOption
 
+from mtptune.cli.help import COMMANDS, GroupedCommand, GroupedCommands
 from mtptune.core.errors import InputError, MtptuneError
 
-# Each module has a function `command`, or a group of subcommands `app`.
-COMMANDS = (
-    "demo", "probe", "engines", "choose", "flags", "estimate", "check", "record", "bench",
-    "sweep", "ablate", "report", "export", "launch", "share", "profiles",
-)  # fmt: skip
 
-
-class _Command(TyperCommand):
+class _Command(GroupedCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """The parser would keep the last value of a repeated option, and say nothing."""
         uses = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
@@ -30,16 +26,20 @@ class _Command(TyperCommand):
 
 app = typer.Typer(
     help="Find and prove the fastest llama.cpp or ik_llama.cpp settings for your machine, model and prompts.",
+    cls=GroupedCommands,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
-for _name in COMMANDS:
+# Each module has a function `command`, or a group of subcommands `app`.
+for _name in chain(*COMMANDS.values()):
     _module = import_module(f"mtptune.cli.{_name}")
     if hasattr(_module, "app"):
-        app.add_typer(_module.app, name=_name)
+        for _command in _module.app.registered_commands:
+            _command.cls = GroupedCommand
+        app.add_typer(_module.app, name=_name, cls=GroupedCommands)
     else:
         app.command(_name, cls=_Command)(_module.command)
 

@@ -23,6 +23,7 @@ def command(
     pause: run.Pause = None,
     dry_run: run.DryRun = False,
     yes: options.Yes = False,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure what each flag is worth, and find the shortest command that is as fast."""
@@ -39,4 +40,4 @@ def command(
         dry_run=dry_run,
         agreed=yes,
     )
-    carry_out(job, out, dry_run=dry_run, as_json=as_json)
+    carry_out(job, out, dry_run=dry_run, as_json=as_json, details=details)

@@ -40,6 +40,7 @@ def command(
     pause: run.Pause = None,
     dry_run: run.DryRun = False,
     yes: options.Yes = False,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
     """Time one command, several against the first, or a running server."""
@@ -65,4 +66,4 @@ def command(
         )
     else:
         raise InputError("bench times either commands or a --url.", "Give one of the two.")
-    carry_out(job, out, dry_run=dry_run, as_json=as_json)
+    carry_out(job, out, dry_run=dry_run, as_json=as_json, details=details)

@@ -8,13 +8,11 @@ from pathlib import Path
 from mtptune.choose.choice import Choice, Question, choose
 from mtptune.choose.measure import Measuring
 from mtptune.choose.options import Option
-from mtptune.cli.output import out, print_findings, print_line
+from mtptune.cli.output import out, print_findings, print_line, print_next
 from mtptune.cli.running import fresh_folder, measuring
 from mtptune.core.files import write_atomic
 from mtptune.core.findings import Finding
 from mtptune.core.printable import printable
-from mtptune.flags.commands.command import Command
-from mtptune.flags.commands.quoting import for_this_shell
 from mtptune.launch.builds.engine import Engine
 from mtptune.report import choice as shown
 from mtptune.report.terminal import print_block
@@ -69,7 +67,7 @@ def print_choice(choice: Choice, plot: Path | None, *, details: bool) -> None:
     if picked:
         one = picked.option
         cache = ("--set", f"kv_type={one.kv_type}") * (one.kv_type != "f16")
-        words = (
+        print_next(
             "sweep",
             one.offered.name,
             "--set",
@@ -78,7 +76,6 @@ def print_choice(choice: Choice, plot: Path | None, *, details: bool) -> None:
             "-o",
             "runs/first",
         )
-        print_line(f"Next: {for_this_shell(Command('mtptune', words))}", style="cyan")
 
 
 def _nearest(choice: Choice) -> list[Option]:

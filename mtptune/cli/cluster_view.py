@@ -27,6 +27,7 @@ def sweep_on_cluster(
     *,
     dry_run: bool,
     as_json: bool,
+    details: bool,
 ) -> None:
     if find_spec("distributed") is None:
         raise InputError(
@@ -54,7 +55,7 @@ def sweep_on_cluster(
             print_findings(findings, console=err)
         with running.measuring(top) as show:
             runs = execute_sweeps(client, sweeps, show)
-    _show_results(sweeps, runs, as_json=as_json)
+    _show_results(sweeps, runs, as_json=as_json, details=details)
 
 
 def _whole_path(given: Path) -> Path:
@@ -72,7 +73,7 @@ def _show_plans(sweeps: Sequence["GroupSweep"], *, as_json: bool) -> None:
 
 
 def _show_results(
-    sweeps: Sequence["GroupSweep"], runs: Sequence[Run | MtptuneError], *, as_json: bool
+    sweeps: Sequence["GroupSweep"], runs: Sequence[Run | MtptuneError], *, as_json: bool, details: bool
 ) -> None:
     machines, errors = [], []
     for sweep, run in zip(sweeps, runs, strict=True):
@@ -84,7 +85,7 @@ def _show_results(
         if isinstance(run, Run):
             if not as_json:
                 _heading(sweep.hosts)
-            running.show_run(run, quiet=as_json)
+            running.show_run(run, quiet=as_json, details=details)
     if as_json:
         print_json({"machines": machines})
     for error in errors[1:]:

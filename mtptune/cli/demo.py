@@ -14,6 +14,7 @@ def command(
             "--engine", metavar="ENGINE", help="A registered name or a path. By default, the best there is."
         ),
     ] = None,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
     """Get an engine and two small models, and run a short real sweep."""
@@ -25,5 +26,5 @@ def command(
         print_line(line, console=err)
     with signals_interrupt(), progress() as show:
         job = prepare_demo(engine, show)
-    carry_out(job, out or fresh_folder("demo"), as_json=as_json)
+    carry_out(job, out or fresh_folder("demo"), as_json=as_json, details=details)
     print_line("Next, your own model: mtptune sweep model.gguf -o runs/first", console=err)

@@ -10,17 +10,29 @@ Workload = Annotated[
     str | None,
     typer.Option("--workload", metavar="NAME", help="Take this workload's winner instead of the mix's."),
 ]
-Format = Literal["sh", "systemd", "llama-swap", "preset"]
+Format = Literal["sh", "systemd", "llama-swap", "preset", "compose"]
 
 
 def command(
     folder: Folder,
     format_: Annotated[
-        Format, typer.Option("--format", metavar="sh|systemd|llama-swap|preset", help="What to write.")
+        Format,
+        typer.Option("--format", metavar="sh|systemd|llama-swap|preset|compose", help="What to write."),
     ] = "sh",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here instead of to stdout.")
     ] = None,
+    into: Annotated[
+        Path | None,
+        typer.Option(
+            "--into", metavar="FILE", help="Write the winners into the file that starts your servers."
+        ),
+    ] = None,
+    entries: options.Entries = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Change that file without asking.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the change to it, and write nothing.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     workload: Workload = None,
     name: Annotated[
@@ -42,12 +54,22 @@ def command(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a run's winner as a script, a systemd unit, a llama-swap entry or a preset."""
+    """Write a run's winner into your own file, or as a new script, unit or configuration."""
     from mtptune.cli.output import err, print_findings, print_json, print_line, print_utf8
+    from mtptune.core.errors import InputError
     from mtptune.deploy.winner import read_winner
     from mtptune.report.exports.export import export, save
     from mtptune.sweep.runs.folder import load_run
 
+    if into and (output or name or host or port or format_ != "sh"):
+        raise InputError(
+            "--into keeps the file's own format, names and addresses.", "Leave those options out."
+        )
+    if into:
+        _write_into(folder, into, entries or [], workload, agreed=yes, dry_run=dry_run, as_json=as_json)
+        return
+    if entries or dry_run:
+        raise InputError("--entry and --dry-run are for --into.", "Add --into FILE, or leave them out.")
     made = export(read_winner(load_run(folder), workload), format_, name=name, host=host, port=port)
     output = None if output == Path("-") else output
     if output:
@@ -68,3 +90,40 @@ def command(
     else:
         print_utf8(made.text)
     print_findings(made.findings, console=err)
+
+
+def _write_into(
+    folder: Path,
+    path: Path,
+    names: list[str],
+    workload: str | None,
+    *,
+    agreed: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    from mtptune.cli.consent import require_consent
+    from mtptune.cli.output import err, out, print_findings, print_json, print_line
+    from mtptune.deploy.write_back import rewrite
+
+    change, console, backup = (
+        rewrite(folder, path, names=names, workload=workload),
+        err if as_json else out,
+        None,
+    )
+    for line in change.diff.splitlines():
+        print_line(line, style={"+": "green", "-": "red"}.get(line[:1], ""), console=console)
+    print_findings(change.findings, console=console)
+    if not change.changed:
+        print_line(f"There is nothing to change in {path}.", console=console)
+    elif not dry_run:
+        require_consent(f"Write this to {path}?", f"{path} was not changed", given=agreed)
+        backup = change.save()
+        print_line(f"Wrote {path}. Restart its servers to use it. The old file is {backup}", console=console)
+    if as_json:
+        facts = {"path": str(path.absolute()), "changed": change.changed, "diff": change.diff}
+        findings = [finding.to_json() for finding in change.findings]
+        print_json(
+            facts | {"written": backup is not None, "backup": backup and str(backup), "findings": findings}
+        )
+    raise typer.Exit(int(any(finding.severity == "error" for finding in change.findings)))

@@ -14,10 +14,11 @@ def command(
     engine: options.Engine = None,
     profile: options.Profile = None,
     assignments: options.Set = None,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
     """Write the command line for a model, with a reason for each flag."""
-    from mtptune.cli.output import print_json
+    from mtptune.cli.output import print_json, print_next
     from mtptune.cli.plan_view import print_proposal
     from mtptune.flags.tables.settings import Settings
     from mtptune.launch.builds.planning import find_setup, proposal_for
@@ -29,4 +30,7 @@ def command(
     if as_json:
         print_json(proposal.to_json())
     else:
-        print_proposal(proposal)
+        print_proposal(proposal, details=details)
+        drafter = ("--draft", str(draft)) if draft else ()
+        given = (word for one in assignments or () for word in ("--set", one))
+        print_next("sweep", str(model), *drafter, *given, "-o", "runs/first", why="to measure")

@@ -41,3 +41,7 @@ MaxKld = Annotated[
     ),
 ]
 Details = Annotated[bool, typer.Option("--details", help="Show everything, not only the answer.")]
+Entries = Annotated[
+    list[str] | None,
+    typer.Option("--entry", metavar="NAME", help="Only this server of the file. May be repeated."),
+]

@@ -2,12 +2,20 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress import (
+    BarColumn,
+    SpinnerColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.progress import Progress as Bar
 
 from mtptune.core.errors import MtptuneError
@@ -15,9 +23,12 @@ from mtptune.core.findings import Finding
 from mtptune.core.printable import printable
 from mtptune.core.progress import Progress
 from mtptune.core.units import count
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.quoting import for_this_shell
 from mtptune.report.widgets import findings_list
 
 FEW_FINDINGS = 2
+REFRESH_S = 1.0  # slow, because drawing takes CPU time from whatever is being measured
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -42,7 +53,9 @@ def print_error(error: MtptuneError) -> None:
     print_line(f"error: {error}", style="red", console=err)
 
 
-def print_findings(findings: Iterable[Finding], *, console: Console = out, details: bool = True) -> None:
+def print_findings(
+    findings: Iterable[Finding], *, console: Console = out, details: bool = True, counts_hidden: bool = True
+) -> None:
     """Without `details`, notes beyond the first few are only counted. No warning or error is left out."""
     every = list(findings)
     urgent = [finding for finding in every if finding.severity != "note"]
@@ -50,22 +63,30 @@ def print_findings(findings: Iterable[Finding], *, console: Console = out, detai
     shown = every if details else [*urgent, *notes]
     if shown:
         console.print(findings_list(shown))
-    if hidden := len(every) - len(shown):
+    if counts_hidden and (hidden := len(every) - len(shown)):
         console.print(f"--details has {count(hidden, 'more note')}.", style="dim")
 
 
+def print_next(*words: str, why: str = "") -> None:
+    print_line(f"Next{why and f', {why}'}: {for_this_shell(Command('mtptune', words))}")
+
+
 @contextmanager
-def progress() -> Iterator[Progress]:
-    """A live bar on a terminal; one line per step where stderr is a file."""
-    columns = (
+def progress(fuller: Callable[[], RenderableType | None] = lambda: None) -> Iterator[Progress]:
+    """A live bar on a terminal, unless there is a `fuller` view; one line per step where stderr is a file."""
+    bar = Bar(
         SpinnerColumn(),
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
         TaskProgressColumn(),
         TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        console=err,
     )
-    # A slow refresh, because drawing takes CPU time from whatever is being measured.
-    with Bar(*columns, console=err, transient=True, refresh_per_second=1, disable=not err.is_terminal) as bar:
+    live = Live(
+        console=err, transient=True, refresh_per_second=1 / REFRESH_S, get_renderable=lambda: fuller() or bar
+    )
+    with live if err.is_terminal else nullcontext():
         task = bar.add_task("", total=None)
 
         def update(step: str, fraction: float | None) -> None:

@@ -21,8 +21,33 @@ _FITS = {True: "yes", False: "no", None: "unknown"}
 _PLACES = {"cpu": "CPU", "split": "CPU and GPU", "gpu": "GPU"}
 
 
-def print_proposal(proposal: Proposal) -> None:
+def print_proposal(proposal: Proposal, *, details: bool) -> None:
     _print_model(proposal)
+    if details:
+        _print_reasons(proposal)
+    else:
+        _print_verdict(proposal)
+    if proposal.findings:
+        print_findings(proposal.findings, details=details, counts_hidden=False)
+        out.print()
+    print_line(for_this_shell(proposal.command), style="cyan")
+    out.print()
+    if not details:
+        out.print("--details gives the reason for each flag.", style="dim")
+
+
+def _print_verdict(proposal: Proposal) -> None:
+    fits = {True: "It fits", False: "It does not fit", None: "Whether it fits is unknown"}[
+        proposal.memory.fits
+    ]
+    tps = proposal.speed.decode_tps
+    speed = f", and may decode about {_tps(tps)} without speculation" if tps and proposal.memory.fits else ""
+    out.print(f"{fits} with a context of {proposal.settings.ctx:,} tokens{speed}. These are estimates.")
+    uses = [f"{name} {size}" for name, size in _memory_rows(proposal.memory)[1:-1]]
+    out.print(printable("; ".join(uses)) + ".\n")
+
+
+def _print_reasons(proposal: Proposal) -> None:
     values = proposal.settings.given()
     rows = [(name, _flags(proposal, name, values[name]), why) for name, why in proposal.reasons.items()]
     _print_table(("Setting", "Flags", "Why"), rows)
@@ -32,8 +57,6 @@ def print_proposal(proposal: Proposal) -> None:
     _print_table(("Left out", "Why"), [(", ".join(names), why) for why, names in by_reason.items()])
     _print_drafter_places(proposal.drafter_places)
     _print_table(("Estimated", ""), [*_memory_rows(proposal.memory), *_speed_rows(proposal.speed)])
-    _print_findings(proposal.findings)
-    print_line(for_this_shell(proposal.command), style="bold")
 
 
 def print_forecast(forecast: Forecast) -> None:

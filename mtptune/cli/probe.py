@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from mtptune.cli.options import Json
+from mtptune.cli.options import Details, Json
 
 
 def command(
@@ -32,6 +32,7 @@ def command(
             "--nvidia-smi", metavar="FILE", help="Take the GPUs from saved nvidia-smi or rocm-smi output."
         ),
     ] = None,
+    details: Details = False,
     as_json: Json = False,
 ) -> None:
     """Describe this machine, and what holds it back."""
@@ -51,7 +52,7 @@ def command(
     if as_json:
         print_json(profile.to_json())
     else:
-        print_profile(profile)
+        print_profile(profile, details=details)
     if output:
         print_line(f"Saved the profile to {output}", console=err)
 

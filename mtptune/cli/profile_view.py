@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mtptune.cli.output import out, print_findings, print_line
+from mtptune.cli.output import out, print_findings, print_line, print_next
 from mtptune.probe.cpulist import format_list
 from mtptune.probe.isa import MAINLINE_ONLY
 from mtptune.probe.match import Match
@@ -12,6 +12,7 @@ from mtptune.report.widgets import table
 Rows = Iterator[tuple[str, str]]
 
 _BAR_WIDTH = 30  # characters; guess
+_DETAILS = ("Source", "L3 cache", "Instructions", "DIMMs")
 _SOURCES = {
     "measured": "probed, with bandwidth measured",
     "probed": "probed; bandwidth not measured",
@@ -19,7 +20,7 @@ _SOURCES = {
 }
 
 
-def print_profile(profile: Profile) -> None:
+def print_profile(profile: Profile, *, details: bool = True) -> None:
     rows = [
         *([("Profile", _join(profile.name, profile.description, by=": "))] if profile.name else []),
         ("Source", _SOURCES[profile.source]),
@@ -29,6 +30,13 @@ def print_profile(profile: Profile) -> None:
         *([] if profile.gpus else [("GPU", "none")]),
         *([("Results", _count(len(profile.results), "shared sweep") or "")] if profile.results else []),
     ]
+    if not details:
+        nodes = [("NUMA", f"{len(profile.numa)} nodes")] * (len(profile.numa) > 1)
+        brief = [(name, text.partition(". ")[0] if name == "Channels" else text) for name, text in rows]
+        out.print(table(["", ""], [*(row for row in brief if row[0] not in _DETAILS), *nodes]), "")
+        print_findings(profile.findings, details=False)
+        print_next("choose", "OWNER/REPO", why="to see which file of a model suits it")
+        return
     out.print(table(["", ""], rows))
     if len(profile.numa) > 1:
         headings = ["Node", "CPUs", "GiB>", "Local GB/s>", "Remote GB/s>", "Distances"]

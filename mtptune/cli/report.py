@@ -35,12 +35,16 @@ def command(
         ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow a running sweep until it ends.")] = False,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
     """Show what a run found, and write it as one HTML page with plots."""
-    from mtptune.cli.output import err, out, print_json, print_line, print_utf8
+    from mtptune.cli import live
+    from mtptune.cli.output import err, print_json, print_line, print_utf8
+    from mtptune.cli.running import print_runs
     from mtptune.core.errors import InputError
-    from mtptune.report import data, files, terminal
+    from mtptune.report import data, files
     from mtptune.report.markdown import render_markdown
     from mtptune.sweep.runs.folder import load_run
 
@@ -48,7 +52,12 @@ def command(
         raise InputError("--json, --markdown and --plot each write to stdout.", "Give only one of them.")
     if output == Path("-"):
         raise InputError("-o needs a file name.", "Use --markdown, --json or --plot to write to stdout.")
-    runs = [load_run(folder) for folder in folders]
+    if watch:
+        live.watch(folders[0])
+    is_glance = len(folders) == 1 and not (output or markdown or plot or as_json or details)
+    if is_glance and _glance(folders[0]):
+        return
+    runs = [load_run(run) for folder in folders for run in _runs_in(folder)]
     if output:
         files.save(runs, output, plot=plot, force=force)
     elif plot:
@@ -57,8 +66,7 @@ def command(
     if markdown:
         print_utf8(render_markdown(runs))
     elif not as_json and not plot:
-        terminal.print_runs(runs, out)
-        out.print()
+        print_runs(runs, details=details)
     written = output or _refresh(runs)
     if as_json:
         print_json(data.report_data(runs) | {"path": written and str(written.absolute())})
@@ -66,6 +74,27 @@ def command(
         print_line(f"Wrote {written}", console=err)
     elif len(runs) > 1:
         print_line("Add -o FILE.html for a page with every run in full.", console=err)
+
+
+def _glance(folder: Path) -> bool:
+    """Show a run in progress, or a folder of entries. No page is drawn: it would take the run's CPU time."""
+    from mtptune.cli.entries_view import print_entries, stored_outcome
+    from mtptune.cli.output import out
+    from mtptune.report.live import live_view
+    from mtptune.sweep.runs.entries import read_entries
+    from mtptune.sweep.runs.status import read_status
+
+    if status := read_status(folder):
+        out.print(live_view(status))
+    elif entries := read_entries(folder):
+        print_entries({name: stored_outcome(run) for name, run in entries.items()}, folder)
+    return bool(status or entries)
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    from mtptune.sweep.runs.entries import read_entries
+
+    return [run for run in (read_entries(folder) or {}).values() if run.is_dir()] or [folder]
 
 
 def _refresh(runs: list["Run"]) -> Path | None:

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 import typer
 
 from mtptune.cli.consent import fetch_missing
-from mtptune.cli.output import err, out, print_findings, print_json, print_line, progress
+from mtptune.cli.live import run_progress
+from mtptune.cli.output import err, out, print_findings, print_json, print_line, print_next
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import home
 from mtptune.core.progress import Progress
@@ -76,16 +77,18 @@ def downloaded(prepare: Callable[[], Job], folder: Path | None, *, dry_run: bool
     return prepare() if fetch_missing(job.models, agreed=agreed) else job
 
 
-def carry_out(job: Job, folder: Path | None, *, dry_run: bool = False, as_json: bool = False) -> None:
+def carry_out(
+    job: Job, folder: Path | None, *, dry_run: bool = False, as_json: bool = False, details: bool = False
+) -> None:
     if dry_run and as_json:
         print_json(forecast(job))
     elif dry_run:
         show_plan(job)
     else:
-        _measure(job, require_folder(folder), as_json=as_json)
+        _measure(job, require_folder(folder), as_json=as_json, details=details)
 
 
-def _measure(job: Job, folder: Path, *, as_json: bool) -> None:
+def _measure(job: Job, folder: Path, *, as_json: bool, details: bool) -> None:
     if job.findings and not as_json:
         print_findings(job.findings, console=err)
     with measuring(folder) as show:
@@ -93,7 +96,7 @@ def _measure(job: Job, folder: Path, *, as_json: bool) -> None:
     assert run.result is not None
     if as_json:
         print_json(run.result.model_dump())
-    show_run(run, quiet=as_json)
+    show_run(run, quiet=as_json, details=details)
     if error := failure_of(run):
         raise error
 
@@ -105,28 +108,42 @@ def require_folder(folder: Path | None) -> Path:
 
 
 @contextmanager
-def measuring(folder: Path) -> Iterator[Progress]:
+def measuring(folder: Path, *, resumes: bool = True) -> Iterator[Progress]:
     try:
-        with signals_interrupt(), progress() as show:
+        with signals_interrupt(), run_progress(folder) as show:
             yield show
     except KeyboardInterrupt:
         with suppress(OSError):
-            print_line(f"Interrupted. The samples are in {folder}; the same command resumes.", console=err)
+            print_line(
+                f"Interrupted. The samples are in {folder}{'; the same command resumes' * resumes}.",
+                console=err,
+            )
         raise typer.Exit(INTERRUPTED) from None
 
 
-def show_run(run: Run, *, quiet: bool) -> None:
+def show_run(run: Run, *, quiet: bool, details: bool = False) -> None:
     # Late, so that plotting libraries take no memory or time from the measurement.
     from mtptune.report.files import PAGE
     from mtptune.report.page import write_page
-    from mtptune.report.terminal import print_run
 
     if run.result and not quiet:
-        print_run(run, out)
-    if run.result and not quiet and not failure_of(run):
-        _repeat_answer(run.result.best)
+        print_runs([run], details=details)
     write_page([run], run.folder / PAGE)
     print_line(f"Report: {run.folder / PAGE}", console=err)
+
+
+def print_runs(runs: Sequence[Run], *, details: bool) -> None:
+    from mtptune.report import terminal
+
+    terminal.print_runs(runs, out, details=details)
+    out.print()
+    if len(runs) == 1 and (result := runs[0].result) and result.best.argv and not failure_of(runs[0]):
+        if details:
+            _repeat_answer(result.best)
+        print_next("launch", str(runs[0].folder), why="to serve with it")
+    if not details:
+        again = Command("mtptune", ("report", *(str(run.folder) for run in runs), "--details"))
+        print_line(f"The rest: {for_this_shell(again)}", style="dim")
 
 
 def failure_of(run: Run) -> MtptuneError | None:
@@ -139,13 +156,9 @@ def failure_of(run: Run) -> MtptuneError | None:
 
 def _repeat_answer(best: Entry) -> None:
     """The report leads with it, but is longer than a screen."""
-    if best.argv:
-        out.print()
-        changes = " and ".join(output_changes(best.argv))
-        print_line(
-            f"The command to run{changes and f', whose output is changed by {changes}'}:", style="bold"
-        )
-        print_line(for_this_shell(Command(best.argv[0], tuple(best.argv[1:]), env=best.env)), style="cyan")
+    changes = " and ".join(output_changes(best.argv))
+    print_line(f"The command to run{changes and f', whose output is changed by {changes}'}:", style="bold")
+    print_line(for_this_shell(Command(best.argv[0], tuple(best.argv[1:]), env=best.env)), style="cyan")
 
 
 def signals_interrupt() -> AbstractContextManager[None]:

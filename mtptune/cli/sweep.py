@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -42,6 +43,15 @@ def command(
             "--baseline", metavar="COMMAND", help="What you run today. By default, the engine's defaults."
         ),
     ] = None,
+    from_: Annotated[
+        Path | None,
+        typer.Option(
+            "--from",
+            metavar="FILE",
+            help="Tune each server of a llama-swap, compose, preset, unit or script file.",
+        ),
+    ] = None,
+    entries: options.Entries = None,
     shell: run.Shell = None,
     grid: Annotated[
         Path | None,
@@ -92,11 +102,14 @@ def command(
     pause: run.Pause = None,
     dry_run: run.DryRun = False,
     yes: options.Yes = False,
+    details: options.Details = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest settings, and prove the gain."""
     from mtptune.cli.cluster_view import sweep_on_cluster
+    from mtptune.cli.entries_view import sweep_entries
     from mtptune.cli.running import carry_out, downloaded, request_from
+    from mtptune.core.errors import InputError
     from mtptune.core.units import parse_counts
     from mtptune.flags.tables.settings import Settings, parse_cache_types
     from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
@@ -130,13 +143,31 @@ def command(
         max_kld=max_kld,
         cache_types=parse_cache_types(cache_types),
     )
-    if scheduler is None:
+    if (entries and not from_) or (from_ and scheduler):
+        raise InputError(
+            "--entry needs --from, which works on this machine only.", "Give --from FILE, and no --scheduler."
+        )
+    if from_:
+        asked = replace(asked, finds_drafters=not no_draft)
+        sweep_entries(
+            from_,
+            entries or [],
+            asked,
+            request,
+            out,
+            dry_run=dry_run,
+            agreed=yes,
+            as_json=as_json,
+            details=details,
+        )
+    elif scheduler is None:
         asked = asked if no_draft else asked.in_folder(out)
         carry_out(
             downloaded(lambda: prepare_sweep(asked, request), out, dry_run=dry_run, agreed=yes),
             out,
             dry_run=dry_run,
             as_json=as_json,
+            details=details,
         )
     else:
-        sweep_on_cluster(scheduler, asked, request, out, dry_run=dry_run, as_json=as_json)
+        sweep_on_cluster(scheduler, asked, request, out, dry_run=dry_run, as_json=as_json, details=details)

@@ -17,13 +17,13 @@ def home() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else user_data_path("mtptune")
 
 
-def write_atomic(path: Path, text: str, *, mode: int = 0o666) -> None:
+def write_atomic(path: Path, text: str | bytes, *, mode: int = 0o666) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
-        with os.fdopen(descriptor, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.write(text)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(text if isinstance(text, bytes) else text.encode(errors="backslashreplace"))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -46,16 +46,38 @@ def stream_text(file: IO[bytes], sniff_bytes: int) -> Iterator[str]:
         yield piece.rstrip("\x1a\0")
 
 
-def read_text(path: Path, what: str, *, max_bytes: int = _MAX_BYTES, legacy: bool = True) -> str:
+def read_lines(path: Path, what: str) -> Iterator[str]:
+    """Pieces of about 1 MiB that end with a line, from a file of any size or from a pipe."""
+    try:
+        with io.BufferedReader(io.FileIO(path), MIB) as file:
+            text = io.TextIOWrapper(file, _encoding(file.peek(MIB), legacy=False), errors="replace")
+            while piece := text.read(MIB):
+                yield piece + text.readline(MIB)
+    except OSError as error:
+        raise _unreadable(path, what, error) from error
+
+
+def encode_like(original: bytes, text: str) -> bytes:
+    """With the encoding and the line ends of `original`."""
+    encoding = _encoding(original, legacy=True)
+    has_returns = "\r\n" in original.decode(encoding, errors="replace")
+    return (text.replace("\n", "\r\n") if has_returns else text).encode(encoding, errors="replace")
+
+
+def _unreadable(path: Path, what: str, error: OSError) -> InputError:
+    return InputError(f"Cannot read the {what} {path}: {error.strerror}.", "Check the path.")
+
+
+def read_text(path: Path, what: str, *, max_bytes: int = _MAX_BYTES) -> str:
     """The text of a user's file. `what` names it in messages, such as "prompt file"."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
     except OSError as error:
-        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.", "Check the path.") from error
+        raise _unreadable(path, what, error) from error
     if len(data) > max_bytes:
         raise InputError(
             f"{path} is larger than {max_bytes / MIB:g} MiB, the limit for a {what}.",
             "Check that it is the right file.",
         )
-    return decode(data, legacy=legacy)
+    return decode(data)

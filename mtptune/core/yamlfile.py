@@ -1,8 +1,8 @@
 """Users' YAML files: bounded in size and depth, with mistakes named by their line."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,11 +90,24 @@ def _is_document(file: YamlFile) -> bool:
 
 
 def parse_yaml(path: Path, what: str, text: str) -> YamlFile:
-    try:
-        _check_limits(path, text)
-        root = yaml.compose(text, _Loader)
-        _check_repeats(path, root)
+    root = compose_yaml(path, what, text)
+    with _mistakes_named(path, what):
         return YamlFile(path, text, yaml.load(text, _Loader), root)
+
+
+def compose_yaml(path: Path, what: str, text: str) -> yaml.Node | None:
+    """The nodes alone, each with its text and its place."""
+    with _mistakes_named(path, what):
+        _check_limits(path, text)
+        root: yaml.Node | None = yaml.compose(text, _Loader)
+    _check_repeats(path, root)
+    return root
+
+
+@contextmanager
+def _mistakes_named(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).", "Correct it.") from error

@@ -69,9 +69,12 @@ def engine_record(header: Header | None, entry: Entry) -> dict[str, Any]:
 
 
 def read_winner(run: Run, workload: str | None = None, *, program: str | None = None) -> Winner:
+    return winner_from(run, _entry_for(finished(run), workload), workload, program=program)
+
+
+def winner_from(run: Run, entry: Entry, workload: str | None = None, *, program: str | None = None) -> Winner:
     """`program` stands in for the run's own. Raises InputError for a command that is not safe to run."""
     result = finished(run)
-    entry = _entry_for(result, workload)
     if not entry.argv:
         raise InputError(
             f"The run in {run.folder} timed a server that was already up, so it holds no command.",

@@ -1,13 +1,14 @@
 """Which sections a report has, and in what order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mtptune.core.units import clock
 from mtptune.report import depth, drafting, outcomes, problems, surface
 from mtptune.report import wording as say
 from mtptune.report.answer import answer
 from mtptune.report.compare import comparison, run_names
-from mtptune.report.document import Part
+from mtptune.report.document import CommandLine, Paragraph, Part, Section
 from mtptune.report.view import TEXT_ROWS, View
 from mtptune.sweep.runs.folder import Run
 
@@ -23,9 +24,11 @@ _KINDS = {
 }
 
 
-def compose(runs: Sequence[Run], *, page: bool = False) -> list[Part]:
+def compose(runs: Sequence[Run], *, page: bool = False, brief: bool = False) -> list[Part]:
     """Text has less room than the page: it cuts tables sooner, and of several runs gives only the answers."""
     views = [View(run, PAGE_ROWS if page else TEXT_ROWS) for run in runs]
+    if brief:
+        return [comparison(views)] if len(views) > 1 else [_brief(views[0])]
     if len(views) == 1:
         return [_part(views[0], _title(views[0]), in_full=True)]
     named = zip(run_names(views), views, strict=True)
@@ -33,6 +36,21 @@ def compose(runs: Sequence[Run], *, page: bool = False) -> list[Part]:
         comparison(views),
         *(_part(view, f"{name}: {_title(view)}", in_full=page) for name, view in named),
     ]
+
+
+def _brief(view: View) -> Part:
+    """The answer with one command and no asides; and what the run was for, where that is not a winner."""
+    part, result = _part(view, _title(view), in_full=False), view.run.result
+    blocks = [block for section in part.sections for block in section.blocks]
+    later = [block for block in blocks if isinstance(block, CommandLine)][1:]
+    kept = [
+        b
+        for b in blocks
+        if b not in later and not (result and isinstance(b, Paragraph) and b.tone == "aside")
+    ]
+    own = (outcomes.flags(view, result), drafting.placements(view, result)) if result else ()
+    failed = problems.failures(view) if result and result.best.verdict == "failed" else None
+    return replace(part, sections=[Section("", kept), *filter(None, (*own, failed))])
 
 
 def _title(view: View) -> str:

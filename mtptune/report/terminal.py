@@ -21,12 +21,8 @@ from mtptune.sweep.runs.folder import Run
 _STYLES = {"plain": "", "aside": "dim", "headline": "bold", "success": "bold green"}
 
 
-def print_run(run: Run, console: Console) -> None:
-    print_runs([run], console)
-
-
-def print_runs(runs: Sequence[Run], console: Console) -> None:
-    for number, part in enumerate(compose(runs)):
+def print_runs(runs: Sequence[Run], console: Console, *, details: bool = True) -> None:
+    for number, part in enumerate(compose(runs, brief=not details)):
         if number:
             console.print()
         subtitle = f" ({part.subtitle})" if part.subtitle else ""
@@ -35,8 +31,11 @@ def print_runs(runs: Sequence[Run], console: Console) -> None:
             console.print()
             if section.title:
                 console.print(Text(section.title, style="bold underline"))
-            for index, block in enumerate(b for b in section.blocks if not isinstance(b, Figure)):
-                if index and not (isinstance(block, Paragraph) and block.tone == "aside"):
+            blocks = [block for block in section.blocks if not isinstance(block, Figure)]
+            for before, block in zip([None, *blocks], blocks, strict=False):
+                is_text = isinstance(block, Paragraph)
+                follows = isinstance(block, Paragraph) and block.tone == "aside"
+                if before and not (follows or (is_text and isinstance(before, Paragraph) and not details)):
                     console.print()
                 print_block(block, console)
 

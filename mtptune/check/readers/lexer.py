@@ -25,6 +25,7 @@ _OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
     ast.Pow: lambda a, b: int(a ** min(abs(b), 64)),
     ast.LShift: lambda a, b: a << min(abs(b), 64),
 }
+_DEEPEST = 20  # defaults within defaults; far more than anyone writes
 _LONGEST_WORD = 1 << 20  # variables that double each other would otherwise fill the memory
 
 
@@ -43,7 +44,8 @@ class Lexer:
     def __init__(self, text: str, shell: str, variables: dict[str, str]) -> None:
         self.text, self.shell, self.variables = text, shell, variables
         self.escape = ESCAPES[shell]
-        self.at = 0
+        self.at = self.depth = 0
+        self.delays = "enabledelayedexpansion" in text.lower()  # !NAME! is then a variable
         self.arrays: dict[str, list[Word]] = {}
         self.repairs: set[str] = set()
 
@@ -190,24 +192,43 @@ class Lexer:
     def _cmd_variable(self) -> str | None:
         if self._take("%%"):
             return "%"
-        match = self._take(r"%(\w+)%|%~?[a-z]*\d")
-        return self._variable(match[1]) if match and match[1] else None
+        if self.delays and (delayed := self._take(r"!(\w+)!")):
+            return self._variable(delayed[1])
+        match = self._take(r"%(~dp0)|%(\w+)%|%~?[a-z]*\d")
+        return self._variable(name) if match and (name := match[1] or match[2]) else None
 
     def _dollar(self) -> str | None:
         start = self.at
         if self._take(r"\$\("):
             self._skip_brackets()
             inner = self.text[start + 2 : self.at - 1]
+            if inner == "pwd":
+                return self.variables.get("PWD")
             is_sum = self.shell == "powershell" or inner.startswith("(")
             return _arithmetic(inner, self.variables) if is_sum else None
         if self.shell == "posix" and self._take(r"`[^`]*`|\$[@*\d]"):
             return None
+        if nested := self._take(r"\$\{([A-Za-z_]\w*):?[-=](?=[^}]*[$\"'])"):
+            default = self._default()
+            return self._variable(nested[1]) or default
         name = r"(?:(?i:env):)?[A-Za-z_]\w*" if self.shell == "powershell" else r"[A-Za-z_]\w*"
         match = self._take(rf"\$({name})|\$\{{({name})(?::?[-=]([^}}$\"']*))?\}}|\$\{{[^}}]*\}}")
         if not match or not (match[1] or match[2]):
             return None
         value = self._variable(match[1] or match[2])
         return match[3] if match[3] is not None and not value else value
+
+    def _default(self) -> str | None:
+        """What follows :- up to its closing brace, which may hold variables of its own."""
+        word = Word()
+        self.depth += 1
+        if self.depth > _DEEPEST:
+            raise InputError("The command's variables nest too deeply.", "Write their values out instead.")
+        while not self.done and not self._take(r"\}"):
+            if not (self._quoted(word) or self._expansion(word, quoted=True)):
+                self._literal(word)
+        self.depth -= 1
+        return None if word.unresolved else word.text
 
     def _skip_brackets(self) -> None:
         depth = 1

@@ -1,4 +1,4 @@
-"""Notes on what lies around a command: its variables, its address, and a model that is only a name."""
+"""Notes on what lies around a command: its address, its GPUs, and a model that is only a name."""
 
 from mtptune.check.verdicts.case import Case
 from mtptune.core.loopback import is_loopback
@@ -56,14 +56,6 @@ def _guess_at_attention(case: Case) -> None:
 def advise(case: Case) -> None:
     _advise_on_exposure(case)
     _advise_on_gpus(case)
-    if names := [name for name in case.command.env if name.startswith("LLAMA_ARG_")]:
-        order = (
-            "ik lets win over the command line, silently"
-            if case.traits.environment_wins
-            else "this review does not cover"
-        )
-        message = f"{', '.join(names)} in the environment sets options too, which {order}."
-        case.report("options-in-environment", "warning", message, "Write them as flags.")
     if case.settings.stages and any(item.corrected for item in case.named("-md", *flags_of("spec"))):
         case.report(
             "speculation-unmeasured",

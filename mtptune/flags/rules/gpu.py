@@ -21,6 +21,7 @@ from mtptune.flags.tables.settings import needing
 
 _LARGE_UBATCH = 2048  # the largest that the proposal gives
 _MOST_LAYERS = 20  # with more at fault and no file to count in, the pattern is taken to mean all; a guess
+_UNSPLIT_CACHES = {"q4_1", "q5_0", "q5_1", "iq4_nl"}  # llama.cpp issue 27116
 _DRAFTER_PLACE = ("-otd", "-ncmoed", *flags_of("drafter_on"))
 # Mainline may also fit the context to RAM, and `-dev none` keeps even large batches on the CPU.
 _NEED_A_GPU = {*flags_with_role("gpu"), *_DRAFTER_PLACE} - {"--fit", "--device"}
@@ -88,6 +89,20 @@ def _split_mode(c: Candidate) -> Iterator[Ruling]:
     if mode == "tensor" and c.settings.flash_attn is False:
         blame = Blame("flash_attn", "-sm tensor needs flash attention", True)
         yield fails("tensor-split-needs-flash-attn", "-sm tensor fails with -fa off.", "Use -fa on.", blame)
+    if mode == "tensor" and (unsplit := {c.run.k_type, c.run.v_type} & _UNSPLIT_CACHES):
+        message = f"On several GPUs, -sm tensor aborts at start with a cache of type {min(unsplit)}."
+        yield warning("tensor-split-cache-type", message, "Use q8_0 or q4_0 for the cache, or -sm layer.")
+    on_cuda = all(device.name.startswith(("CUDA", "ROCm")) for device in c.build.devices)
+    if (
+        mode == "row"
+        and on_cuda
+        and "row" in c.traits.choices["--split-mode"]
+        and not c.traits.cuda_splits_rows
+    ):
+        message = (
+            "Recent CUDA and ROCm builds have no -sm row: the load stops at 'does not support split buffers'."
+        )
+        yield warning("row-split-removed", message, "Use -sm layer or -sm tensor.")
 
 
 @idle_when(*GRAPH_SPLIT_FLAGS)

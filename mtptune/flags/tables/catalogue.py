@@ -9,6 +9,16 @@ from importlib.resources import files
 from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.flags.tables.settings import TABLE
 
+# Each use of these adds to a list; of any other flag, the last use counts.
+COMMA_LISTS = frozenset(
+    {
+        "--override-tensor", "--override-tensor-draft", "--override-kv", "--spec-type", "--lora",
+        "--lora-scaled", "--control-vector", "--control-vector-scaled", "--tags",
+    }
+)  # fmt: skip
+ADDS_UP = COMMA_LISTS | frozenset(
+    {"--spec-stage", "--logit-bias", "--dry-sequence-breaker", "--reverse-prompt"}
+)
 _VALUE_COUNTS = {"none": 0, "int": 1, "number": 1, "text": 1, "two": 2}
 
 

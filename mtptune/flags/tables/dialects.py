@@ -37,6 +37,7 @@ class Dialect:
     drafters: tuple[str, ...]  # as Capabilities.spec_types
     mtp_archs: frozenset[str]  # whose embedded MTP head it runs
     mtp_file_archs: frozenset[str]  # of the separate MTP heads that it loads
+    images: Mapping[str, str]  # the project's own container images, for cpu and for cuda
     repack_rows: Mapping[str, Mapping[str, int]]  # by instruction set ("" for any) and type: rows interleaved
 
     # Recognising and choosing a build
@@ -50,6 +51,7 @@ class Dialect:
 
     # The server
     environment_wins: bool = False  # LLAMA_ARG_* variables override the command line
+    reads_variables: frozenset[str] | None = None  # what follows LLAMA_ARG_, where it reads only some
     writes_trace_log: bool = False  # llama.log, in the working folder
     reads_presets: bool = True
     attaches_thread_pool: bool = True
@@ -98,6 +100,7 @@ class Dialect:
     rewrites_in_place: bool = False  # repacking, merging or an override to the CPU turns mmap off
     merges_experts: bool = False
     fuses_up_and_gate: bool = False
+    cuda_splits_rows: bool = False  # -sm row
     graph_split_modes: tuple[str, ...] = ()
     graph_split_archs: frozenset[str] = frozenset()  # it splits any other by layer
 
@@ -122,6 +125,10 @@ _MAINLINE_MTP = _QWEN | _names(
 
 _IK = Dialect(
     name="ik",
+    images={
+        "cpu": "ghcr.io/ikawrakow/ik-llama-cpp:cpu-server",
+        "cuda": "ghcr.io/ikawrakow/ik-llama-cpp:cu12-server",
+    },
     family="ik",
     project="ik_llama.cpp",
     letters="I",
@@ -151,6 +158,12 @@ _IK = Dialect(
     unreported_isa=_names("amx dotprod"),
     misread_archs=_names("granitemoe"),
     environment_wins=True,
+    reads_variables=_names(
+        "MODEL MODEL_URL MODEL_ALIAS HF_REPO HF_FILE THREADS CTX_SIZE N_PARALLEL BATCH UBATCH N_GPU_LAYERS"
+        " THREADS_HTTP CHAT_TEMPLATE N_PREDICT ENDPOINT_METRICS ENDPOINT_SLOTS EMBEDDINGS FLASH_ATTN"
+        " DEFRAG_THOLD CONT_BATCHING CACHE_TYPE_K CACHE_TYPE_V MLOCK K_CACHE_HADAMARD V_CACHE_HADAMARD"
+        " HOST PORT"
+    ),
     writes_trace_log=True,
     reads_presets=False,
     inline_stages="always",
@@ -206,6 +219,10 @@ _IK_JUNE = replace(
 )
 _MAINLINE = Dialect(
     name="mainline",
+    images={
+        "cpu": "ghcr.io/ggml-org/llama.cpp:server",
+        "cuda": "ghcr.io/ggml-org/llama.cpp:server-cuda",
+    },
     family="mainline",
     project="llama.cpp",
     letters="M",
@@ -232,6 +249,7 @@ _MAINLINE = Dialect(
 _MAINLINE_9222 = replace(
     _MAINLINE,
     name="mainline-9222",
+    cuda_splits_rows=True,
     letters="P",
     defaults={**_MAINLINE.defaults, "draft_len": 16, "draft_p_min": 0.75},
     drafters=("draft", "mtp", "eagle3", *_LOOKUPS),

@@ -1,7 +1,6 @@
 """From a log's facts and an exit code to a cause and a next step."""
 
 import errno
-import re
 import signal
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from mtptune.core.findings import Finding
 from mtptune.launch.logs.facts import drafts, read_log, weights_mib
 from mtptune.launch.logs.failure import Failure, Kind
+from mtptune.launch.logs.text import quoted
 
 Facts = Mapping[str, Any]
 
@@ -161,7 +161,7 @@ def diagnose(log_text: str, returncode: int | None = None) -> Failure | None:
         return Failure(
             "crash", f"The server was ended by {name}.", "Find out what sent the signal.", "signal"
         )
-    last = _quote(log_text.strip().rpartition("\n")[2])
+    last = quoted(log_text.strip().rpartition("\n")[2])
     kind: Kind = "crash" if facts["loaded"] else "bad_binary" if returncode in (126, 127) else "load_error"
     cause = f"The server exited with code {returncode}" + (
         f" after: {last}." if last else " and printed nothing."
@@ -197,13 +197,6 @@ def _signal_name(returncode: int | None) -> str | None:
     return next((each.name for each in signal.Signals if each.value == number), None)
 
 
-def _quote(line: str) -> str:
-    """A log line without its time stamp and thread id."""
-    bare = re.sub(r"^[\d.]+ [IWED] |tid=\S+ timestamp=\d+ ?", "", " ".join(line[:2000].split()))
-    bare = re.sub(r"^(\S+: )\1+", r"\1", bare)  # threads that fail together print over each other
-    return bare[:300].rstrip(" .|")
-
-
 def _failure(code: str, facts: Facts) -> Failure:
     kind, what, fix = _out_of_memory(code, facts) if "oom_at_" in code else _ADVICE[code]
     if code == "quantized_v_needs_flash_attn" and facts.get("flash_attn_forced_off"):
@@ -213,7 +206,7 @@ def _failure(code: str, facts: Facts) -> Failure:
         fix = "This build's flag takes a value and swallowed the next word: write `-fa on`."
     device = "" if facts.get("failed_device") is None else f" on device {facts['failed_device']}"
     what = what.format(flag=facts.get("flag") or "an argument", device=device)
-    line = _quote(facts.get("failure_line") or "")
+    line = quoted(facts.get("failure_line") or "")
     return Failure(kind, f"{what}: {line}." if line else f"{what}.", fix, code)
 
 
@@ -275,7 +268,7 @@ def _turned_off(facts: Facts) -> Iterator[Finding]:
         yield Finding("gpu-layers-not-in-effect", "warning", message, "Use a build with a GPU back end.")
     for fact, name, message, fix in _WARNINGS:
         if facts.get(fact) and facts[fact] != "none":  # `-dev none` is how ik is told to use no GPU
-            yield Finding(name, "warning", message.format(_quote(str(facts[fact]))), fix)
+            yield Finding(name, "warning", message.format(quoted(str(facts[fact]))), fix)
 
 
 def _placement(facts: Facts) -> Iterator[Finding]:
@@ -333,6 +326,6 @@ def _reading(facts: Facts) -> Iterator[Finding]:
         yield Finding("engine-config-file", "note", message, "They apply to every launch.")
     if earlier := facts.get("earlier_failures"):
         message = (
-            f"Only the last of {facts['runs']} starts was read. An earlier one failed: {_quote(earlier[-1])}."
+            f"Only the last of {facts['runs']} starts was read. An earlier one failed: {quoted(earlier[-1])}."
         )
         yield Finding("earlier-start-failed", "warning", message, "Check that part of the log by itself.")

@@ -16,7 +16,7 @@ from mtptune.launch.logs.text import DECIMAL, INTEGER, clean, line_at, number
 Facts = dict[str, Any]
 
 # Each is printed once per start, by the builds that print it at all.
-_RUN_MARKS = (r"build info[ \"]", r"build ?[:=] \d+ \(", r"verbosity = \d", r"system_info: n_threads")
+RUN_MARKS = (r"build info[ \"]", r"build ?[:=] \d+ \(", r"verbosity = \d", r"system_info: n_threads")
 _MODEL = r"loaded meta data with"
 _CONTEXT = rf"(?:llama_context|context_with_model|llama_init_from_model): n_ctx = {INTEGER}"
 _FIT = (r"fitting params to device memory", r"fitting params to free memory took")
@@ -62,6 +62,10 @@ def read_log(text: str) -> Facts:
     return facts | _outcome(run, facts)
 
 
+def last_start(text: str) -> str:
+    return _without_fitting(_runs(clean(text))[-1])
+
+
 def stage_totals(text: str) -> dict[str, Stage]:
     """The last `statistics` line of each speculator."""
     stages = {}
@@ -90,7 +94,7 @@ def drafts(facts: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def _runs(text: str) -> list[str]:
-    return _sections(text, max(_RUN_MARKS, key=lambda mark: len(re.findall(mark, text))))
+    return _sections(text, max(RUN_MARKS, key=lambda mark: len(re.findall(mark, text))))
 
 
 def _without_fitting(text: str) -> str:

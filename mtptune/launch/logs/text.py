@@ -1,7 +1,9 @@
 """Undoing what terminals, consoles and locales do to an engine's log."""
 
+import json
 import re
 from collections import Counter
+from contextlib import suppress
 
 MAX_LINE = 2000  # longer lines are dumps of a request or a template
 
@@ -9,12 +11,31 @@ INTEGER = r"(\d{1,18})"
 DECIMAL = r"(\d{1,18}(?:[.,]\d{1,18})?)"
 
 _COLOURS = re.compile(r"(?:\x1b|#033|\\x1b|\\u001b)\[[0-9;?]{0,20}[A-Za-z]")
+_ENVELOPE = re.compile(r'(?m)^\{.{0,4000}?"(?:log|MESSAGE|msg)" ?: ?("(?:\\.|[^"\\\n])*+").*')
 _LINE_START = re.compile(r"\| +\d|(?:llama|llm|ggml|load|print|common)_\w+: |INFO \[|\S*\d[.:]\d\d[.:]\d")
 
 
 def number(text: str) -> float:
     """Some locales print 3072,00."""
     return float(text.replace(",", "."))
+
+
+def without_envelopes(text: str) -> str:
+    """Docker's log files and `journalctl -o json` hold each line as a JSON string."""
+
+    def content(line: re.Match[str]) -> str:
+        with suppress(ValueError):
+            return str(json.loads(line[1])).rstrip("\n")
+        return line[0]
+
+    return _ENVELOPE.sub(content, text) if '{"' in text or '{ "' in text else text
+
+
+def quoted(line: str) -> str:
+    """A log line without its time stamp and thread id."""
+    bare = re.sub(r"^[\d.]+ [IWED] |tid=\S+ timestamp=\d+ ?", "", " ".join(line[:MAX_LINE].split()))
+    bare = re.sub(r"^(\S+: )\1+", r"\1", bare)  # threads that fail together print over each other
+    return _COLOURS.sub("", bare)[:300].rstrip(" .|")
 
 
 def clean(text: str) -> str:

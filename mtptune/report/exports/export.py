@@ -11,10 +11,16 @@ from mtptune.core.findings import Finding
 from mtptune.deploy.winner import Winner, engine_record
 from mtptune.launch.server.serve import check_host, exposure
 from mtptune.launch.trust import reach
-from mtptune.report.exports import llama_swap, preset, sh, systemd
+from mtptune.report.exports import compose, llama_swap, preset, sh, systemd
 from mtptune.report.exports.job import Job, comment, wrapped
 
-WRITERS = {"sh": sh.write, "systemd": systemd.write, "llama-swap": llama_swap.write, "preset": preset.write}
+WRITERS = {
+    "sh": sh.write,
+    "systemd": systemd.write,
+    "llama-swap": llama_swap.write,
+    "preset": preset.write,
+    "compose": compose.write,
+}
 
 
 @dataclass(frozen=True)

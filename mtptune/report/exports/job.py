@@ -1,8 +1,12 @@
 """What every format is given, and the pieces that they share."""
 
+import math
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
 
 from mtptune.core.findings import Finding
 from mtptune.deploy.winner import Winner
@@ -67,3 +71,18 @@ def memlock_finding(job: Job, runner: str) -> list[Finding]:
     message = "These settings lock the model in memory, and this format cannot raise the limit on that."
     fix = f"Start {runner} with LimitMEMLOCK=infinity, or after `ulimit -l unlimited`."
     return [Finding("export-lacks-memlock", "warning", message, fix)]
+
+
+def yaml_text(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf).removesuffix(
+        "\n"
+    )
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: Any) -> yaml.ScalarNode:
+        style = '"' if not data.replace("\n", "").isprintable() else "|" if "\n" in data else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

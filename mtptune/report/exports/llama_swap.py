@@ -2,14 +2,11 @@
 
 import math
 import re
-import shlex
-from typing import Any
-
-import yaml
 
 from mtptune.core.errors import InputError
+from mtptune.flags.commands.quoting import for_llama_swap
 from mtptune.launch.server.address import LOOPBACK, url_of
-from mtptune.report.exports.job import Body, Job, memlock_finding
+from mtptune.report.exports.job import Body, Job, memlock_finding, yaml_text
 
 DEFAULT_TIMEOUT_S = 120  # the least that is written; guess
 SLOW_DISK_BYTES_PER_S = 100e6  # a spinning disk; guess
@@ -25,7 +22,10 @@ def write(job: Job) -> Body:
     _check_text([*command.argv, job.name, *env], unquoted=[job.name, *env])
     host, port = job.host or LOOPBACK, job.port or "${PORT}"
     rows = [(*command.prefix, command.program), *job.winner.flags.groups]
-    cmd = [*(" ".join(map(_quoted, row)) for row in rows), f"--host {_quoted(host)} --port {port}"]
+    cmd = [
+        *(" ".join(map(for_llama_swap, row)) for row in rows),
+        f"--host {for_llama_swap(host)} --port {port}",
+    ]
     entry = {
         "cmd": "".join(f"{line}\n" for line in cmd),
         # The default says localhost, which may be ::1 while the server listens on 127.0.0.1.
@@ -33,8 +33,7 @@ def write(job: Job) -> Body:
         **({"env": env} if env else {}),
     }
     config = {"healthCheckTimeout": _timeout_s(job), "models": {job.name: entry}}
-    text = yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
-    return Body([text.removesuffix("\n")], memlock_finding(job, "llama-swap"), _USAGE)
+    return Body([yaml_text(config)], memlock_finding(job, "llama-swap"), _USAGE)
 
 
 def _timeout_s(job: Job) -> int:
@@ -43,14 +42,6 @@ def _timeout_s(job: Job) -> int:
     size = sum(model["size_bytes"] for model in models if isinstance(model.get("size_bytes"), int))
     seconds = LOAD_MARGIN * (job.winner.entry.load_s or 0) + size / SLOW_DISK_BYTES_PER_S
     return max(DEFAULT_TIMEOUT_S, math.ceil(seconds))
-
-
-def _quoted(word: str) -> str:
-    """Before it splits a command, llama-swap expands ${...} and looks at each line's two ends.
-
-    Closing and reopening the quotes hides both from it, and changes nothing in the word.
-    """
-    return shlex.quote(word).replace("${", "$''{").replace("\n", "''\n''")
 
 
 def _check_text(words: list[str], *, unquoted: list[str]) -> None:
@@ -62,12 +53,3 @@ def _check_text(words: list[str], *, unquoted: list[str]) -> None:
     for word in unquoted:
         if re.search(r"\$\{[\w.-]+\}", word):
             raise InputError(f"llama-swap would read {word!r} as a macro.", "Change it, or use --format sh.")
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_str(self, data: Any) -> yaml.ScalarNode:
-        style = '"' if not data.replace("\n", "").isprintable() else "|" if "\n" in data else None
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)

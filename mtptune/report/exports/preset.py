@@ -6,17 +6,9 @@ from dataclasses import replace
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.flags.commands.argv import Words
-from mtptune.flags.tables.catalogue import canonical, looks_like_flag
+from mtptune.flags.tables.catalogue import ADDS_UP, COMMA_LISTS, canonical, looks_like_flag
 from mtptune.report.exports.job import Body, Job, memlock_finding
 
-# Each use of these adds to a list. A key can appear once, so their values are joined with commas.
-_LISTS = frozenset(
-    {
-        "--override-tensor", "--override-tensor-draft", "--override-kv", "--spec-type", "--lora",
-        "--lora-scaled", "--control-vector", "--control-vector-scaled", "--tags",
-    }
-)  # fmt: skip
-_ADDS_WITHOUT_COMMAS = frozenset({"--logit-bias", "--dry-sequence-breaker", "--reverse-prompt"})
 _OTHER_FORMAT = "Use --format llama-swap, systemd or sh."
 
 
@@ -40,11 +32,11 @@ def _values(job: Job) -> dict[str, str]:
         flag = canonical(group[0])
         key = (flag if job.winner.caps.has(flag) else group[0]).lstrip("-")
         value = _value(group)
-        if key in values and flag in _ADDS_WITHOUT_COMMAS:
+        if key in values and flag in ADDS_UP - COMMA_LISTS:
             raise InputError(f"A preset can hold {group[0]} only once.", _OTHER_FORMAT)
         # Of a switch and its opposite the later counts, and a preset has no order.
         values.pop(key.removeprefix("no-") if key.startswith("no-") else f"no-{key}", None)
-        values[key] = f"{values[key]},{value}" if key in values and flag in _LISTS else value
+        values[key] = f"{values[key]},{value}" if key in values and flag in COMMA_LISTS else value
     values.pop("alias", None)
     return values
 

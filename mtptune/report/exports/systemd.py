@@ -1,13 +1,13 @@
 """A systemd system unit. The syntax is that of systemd.service(5) and systemd.exec(5), from version 247."""
 
 import getpass
-import os
 import re
 from contextlib import suppress
 
 from mtptune.core.errors import InputError
 from mtptune.core.loopback import is_loopback
 from mtptune.flags.commands.argv import Words
+from mtptune.flags.commands.quoting import for_systemd
 from mtptune.flags.commands.wrappers import numactl_options, program_name, split_prefix
 from mtptune.probe.cpulist import format_list, parse_list, parse_mask
 from mtptune.report.exports.job import Body, Job, visible
@@ -26,7 +26,7 @@ def write(job: Job) -> Body:
     pinning = _pinning(job)
     rows = [_start(command.prefix if pinning is None else (), command.program), *job.own_server_flags()]
     # A dollar sign starts a variable in ExecStart, and nowhere else.
-    start = " \\\n  ".join(" ".join(_quoted(word.replace("$", "$$")) for word in row) for row in rows)
+    start = " \\\n  ".join(" ".join(for_systemd(word.replace("$", "$$")) for word in row) for row in rows)
     network = ["Wants=network-online.target", "After=network-online.target"]
     lines = [
         "[Unit]",
@@ -37,7 +37,7 @@ def write(job: Job) -> Body:
         "Type=exec",
         *_user(),
         *(_TRACE_FOLDER if job.winner.caps.traits.writes_trace_log else []),
-        *(f"Environment={_quoted(f'{name}={value}')}" for name, value in command.env.items()),
+        *(f"Environment={for_systemd(f'{name}={value}')}" for name, value in command.env.items()),
         f"ExecStart={start}",
         *(["LimitMEMLOCK=infinity"] if job.locks_memory else []),
         *(pinning or []),
@@ -64,19 +64,6 @@ def _start(prefix: Words, program: str) -> Words:
     if "=" in program:
         raise InputError(f"systemd cannot start {program}.", "Move the build to a plainer path.")
     return ("/usr/bin/env", program)
-
-
-def _quoted(word: str) -> str:
-    word = word.replace("%", "%%")
-    if re.fullmatch(r"[\w%@+=:,./-]+", word, re.ASCII):
-        return word
-    return '"' + "".join(map(_escaped, word)) + '"'
-
-
-def _escaped(character: str) -> str:
-    if character.isprintable():
-        return "\\" * (character in '"\\') + character
-    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
 
 
 def _pinning(job: Job) -> list[str] | None:

@@ -12,6 +12,7 @@ from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress, silent
 from mtptune.launch.server.client import Client
 from mtptune.model.info import ModelInfo
+from mtptune.sweep.jobs.announcer import Announcer
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.measure.conversation import Texts
 from mtptune.sweep.measure.dispatcher import Hosts
@@ -24,6 +25,7 @@ from mtptune.sweep.runs.draft_curve import curves
 from mtptune.sweep.runs.folder import RESULT, Run, load_run, read_samples, to_json
 from mtptune.sweep.runs.header import METHOD, Header
 from mtptune.sweep.runs.result import Result
+from mtptune.sweep.runs.status import STATUS
 from mtptune.sweep.runs.store import open_store
 from mtptune.sweep.runs.tables import write_tables
 from mtptune.sweep.samples.objective import Metric
@@ -81,8 +83,8 @@ def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | 
             request.limits,
             earlier=store.earlier,
             append=store.append,
-            progress=progress,
         )
+        session.announce = Announcer(session, folder, progress)
 
         def write(found: Result) -> Run:
             samples, damage = read_samples(folder)
@@ -105,6 +107,9 @@ def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | 
             with suppress(MtptuneError):  # the disk may be full, and that error is the one to show
                 write_tables(folder, read_samples(folder)[0])
             raise
+        finally:
+            with suppress(OSError):
+                (folder / STATUS).unlink()
         return write(found)
 
 

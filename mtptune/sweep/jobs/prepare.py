@@ -14,6 +14,7 @@ from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import split_flags
+from mtptune.flags.offers import offers
 from mtptune.flags.predict.speed import estimate_speed
 from mtptune.flags.propose.proposal import DEFAULT_CTX
 from mtptune.flags.rules.template import needs_jinja
@@ -92,11 +93,12 @@ def make_job(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         request=request.to_json() | asked,
         profile=profile,
-        engines=[engine.identity() for engine in engines],
+        engines=[engine.identity() | {"offers": offers(engine.caps)} for engine in engines],
         models=list(models.values()),
         environment=dict(machine.environment),
         ceiling_tps=speed.ceiling_tps if speed else None,
         method=METHOD,
+        prompt_file=str(request.prompt_file.absolute()) if request.prompt_file else None,
     )
     known = [
         *findings,
@@ -154,7 +156,7 @@ def _command_sampling(typed: Sequence[Typed]) -> dict[str, Any]:
     return {"temperature": sampling_value("temperature", temperature)} if temperature else {}
 
 
-def _subject(commands: Sequence[Typed]) -> Subject:
+def subject_of(commands: Sequence[Typed]) -> Subject:
     settings = commands[0].settings
     engines, models = [t.engine for t in commands], [t.model for t in commands]
     return Subject(engines, models, [t.draft for t in commands], settings, commands)
@@ -165,7 +167,7 @@ def prepare_bench(commands: Sequence[Typed], request: Request, rounds: int) -> J
     for number, typed in enumerate(commands[1:], 2):
         configs.append(as_typed(typed, f"command-{number}", _label(number, typed, commands[0])))
     asked = {"commands": [str(typed.command) for typed in commands], "rounds": rounds}
-    subject = _subject(commands)
+    subject = subject_of(commands)
     return make_job(
         "bench",
         request,
@@ -217,7 +219,7 @@ def prepare_ablation(typed: Typed, request: Request) -> Job:
         "ablate",
         request,
         {"commands": [str(typed.command)]},
-        _subject([typed]),
+        subject_of([typed]),
         this_machine(request),
         audience_of([typed]),
         lambda header: Ablation(typed, header.profile),

@@ -12,6 +12,7 @@ from typing import Any
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.sweep.measure.session import Limits
+from mtptune.sweep.runs.header import Header
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
 from mtptune.sweep.workloads.builtin.sessions import SESSIONS
@@ -28,6 +29,7 @@ from mtptune.sweep.workloads.prompt_sets import (
     Workloads,
 )
 
+LEAST_RECHECK_S = 3600.0  # its rounds are few and fixed, so a budget only has to be no obstacle
 LONGEST_CHARS_PER_TOKEN = 8  # twice the usual, so that no prompt that fits is refused
 SHORTEST_CHARS_PER_TOKEN = 1.5  # of code in a small vocabulary, so that a made-up turn fits
 SHORTEST_TURN_CHARS, LONGEST_TURN_CHARS = 600, 4000  # the longer is about a thousand tokens, as in real use
@@ -192,3 +194,28 @@ class Request:
             digest.update(((", " if number else "[") + json.dumps(kept, sort_keys=True)).encode())
         digest.update(b"]")
         return digest.hexdigest()[:12]
+
+
+def stored_request(header: Header, prompt_file: Path | None) -> Request:
+    """What a run was asked. Its prompts are not stored, so they are read again and must be the same."""
+    asked = header.request
+    path = prompt_file or (Path(header.prompt_file) if header.prompt_file else None)
+    if asked.get("prompts") and not (path and path.exists()):
+        raise InputError(
+            "The run used your own prompts, and their file is not found.", "Give it with --prompts."
+        )
+    request = Request(
+        Limits(max(header.budget_s, LEAST_RECHECK_S)),
+        Objective(asked.get("objective", Objective.DECODE)),
+        int(asked.get("tokens") or Request.tokens),
+        path,
+        tuple(asked.get("workloads") or ()),
+        asked.get("sampling") or {},
+        tuple(asked.get("depths") or ()),
+    )
+    if request.to_json()["prompts"] != asked.get("prompts"):
+        raise InputError(
+            f"{path} does not hold the prompts that the run used.",
+            "Give those with --prompts, or compare commands on new prompts with `mtptune bench`.",
+        )
+    return request

@@ -65,12 +65,12 @@ class SweepOptions:
     def in_folder(self, folder: Path | None) -> "SweepOptions":
         """A plain search looks for drafters. One that resumes keeps those that it began with."""
         if self.drafts or self.kind != "search" or self.fixed.spec:
-            return self
+            return replace(self, finds_drafters=False)
         if not (folder and (folder / HEADER).is_file()):
             return replace(self, finds_drafters=True)
         header = read_record(folder / HEADER, Header)
         found = [Path(one["path"]) for one in header.models if one.get("role") == "draft"]
-        return replace(self, drafts=found) if header.has_found_drafts else self
+        return replace(self, drafts=found if header.has_found_drafts else (), finds_drafters=False)
 
     @property
     def kind(self) -> Kind:

@@ -14,8 +14,7 @@ from operator import attrgetter
 from statistics import fmean
 
 from mtptune.core.findings import Finding
-from mtptune.core.progress import Progress, silent
-from mtptune.core.units import MOST_DEPTHS, clock
+from mtptune.core.units import MOST_DEPTHS
 from mtptune.flags.tables.settings import CHANGES_TEXT
 from mtptune.launch.logs.failure import REFUSED
 from mtptune.sweep.measure.config import Ask, Config, Trial, differences
@@ -26,11 +25,9 @@ from mtptune.sweep.runs.result import Result
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import (
     CONFIRM,
-    CONTEXT,
     CONTROL,
     DEPTH,
     GUESS,
-    RECORD,
     REFUSALS,
     SLEPT,
     Sample,
@@ -51,13 +48,6 @@ DEEP_ROUNDS = 3  # the fewest that give a useful interval
 MOST_MISHAPS = 3  # of one configuration, before they are taken to be its own; a guess
 DIVERGED_SHARE = 0.75  # one early fork can be a near tie between two tokens; a guess
 DIVERGED_LEAST = 3  # one launch's prompts
-
-_STAGE_WORDS = {
-    CONTEXT: "full context",
-    GUESS: "guessing",
-    RECORD: "recording",
-    CONTROL: "control after a failure",
-}
 
 
 @dataclass(frozen=True)
@@ -83,14 +73,13 @@ class Session:
         *,
         earlier: Iterable[Sample] = (),
         append: Callable[[Sample], None],
-        progress: Progress = silent,
     ) -> None:
         self.workloads, self.metric, self.limits = workloads, metric, limits
         self.samples: list[Sample] = []
         self.findings: list[Finding] = []
         self.spent_s = 0.0
         self.launches_left = 0  # the strategy's own guess, for the time left
-        self._launcher, self._progress = Launcher(where, earlier, append, limits.pause_s), progress
+        self._launcher = Launcher(where, earlier, append, limits.pause_s)
         self._taken: dict[str, list[Sample]] = {}
         self._by_config: dict[str, list[Sample]] = defaultdict(list)
         self._costs_s: dict[Config, list[float]] = defaultdict(list)
@@ -104,6 +93,8 @@ class Session:
         self.set_aside: dict[str, tuple[Prompt, str]] = {}  # by id, each with the cause
         self.only_replays = False
         self.publish: Callable[[Result], None] = lambda _: None  # puts a conclusion so far on disk
+        # Told of each launch: its trial, its number, its host, and a guess at the time that is left.
+        self.announce: Callable[[Trial, int, str | None, float], None] = lambda *_: None
         self.most_loss = 1.0  # the share by which a winner may be slower than the baseline on a workload
         self.side_depth: int | None = None  # at which a confirmation of short prompts also times them
 
@@ -353,9 +344,4 @@ class Session:
         if self.only_replays:
             raise NotStoredError
         left_s = min(self.left_s, max(1, self.launches_left) * self.cost_s() / UNTRIED_MARGIN)
-        what = trial.stage.partition("-")[0]
-        what = _STAGE_WORDS.get(what, what)
-        outlook = f", about {clock(left_s)} left" if left_s else ""
-        place = f" on {host}" if host else ""
-        step = f"Launch {launch}{place}{outlook}. {what.capitalize()}: {trial.config.label}"
-        self._progress(step, self.spent_s / (self.spent_s + left_s) if left_s else None)
+        self.announce(trial, launch, host, left_s)

@@ -18,6 +18,7 @@ HEADER = "run.json"
 SAMPLES = "samples.jsonl"
 RECORDINGS = "recordings.jsonl"
 RESULT = "result.json"
+ENTRIES = "entries.json"
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -32,6 +33,10 @@ class Run:
 
 
 def load_run(folder: Path) -> Run:
+    if (folder / ENTRIES).is_file():
+        raise InputError(
+            f"{folder} holds one run for each entry of a file.", "Give one of the folders in it."
+        )
     if not any((folder / name).exists() for name in (HEADER, SAMPLES, RESULT)):
         raise InputError(f"{folder} is not a run folder.", "Give the folder that a run was given with -o.")
     samples, damage = read_samples(folder)

@@ -25,6 +25,7 @@ class Header(Record):
     environment: dict[str, str] = Field({})  # inherited variables that change an engine's speed
     ceiling_tps: float | None = None  # estimated from memory bandwidth, without speculation
     method: int = 1
+    prompt_file: str | None = None  # where it was when the run began
     has_found_drafts: bool = False  # the user named none of the drafters in `models`
     cache_losses: list[CacheLoss] | None = None  # under --max-kld, once they are measured
     earlier_budgets_s: list[float] = Field([])  # before each time that it was raised

@@ -11,6 +11,7 @@ from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.result import Crowd, gain_fields
 from mtptune.sweep.samples.stats import level, ratio
 from mtptune.sweep.steps.space import Space, engine_of
+from mtptune.sweep.steps.stages import CONCURRENCY
 from mtptune.sweep.workloads.prompt import Prompt
 
 ROUNDS = 3  # a guess
@@ -36,7 +37,7 @@ def compare(session: Session, space: Space, ranked: Sequence[Config], crowds: Se
 
 
 def _crowd(session: Session, space: Space, drafter: Config, requests: int) -> Crowd:
-    stage = f"concurrency-{requests}"
+    stage = f"{CONCURRENCY}-{requests}"
     # Each request keeps the context it had alone.
     settings = drafter.settings.replace(slots=requests, ctx=space.context_tokens * requests)
     pair = [space.config(engine_of(drafter), one) for one in (settings, settings.replace(spec="none"))]

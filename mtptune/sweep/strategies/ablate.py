@@ -17,9 +17,9 @@ from mtptune.sweep.samples.stats import Estimate, drafted_any, gain_on_new_promp
 from mtptune.sweep.steps import full_context
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, confirm
+from mtptune.sweep.steps.stages import ABLATE
 from mtptune.sweep.strategies.ablate_parts import Part, goes_with, take_apart, without
 
-STAGE = "ablate"
 USUAL_LAUNCHES = 30  # a guess at what users will wait for
 CONFIRM_ROUNDS = 4  # as in a search
 LAST_LAUNCHES = 2 * CONFIRM_ROUNDS + 1  # with the full-context test
@@ -60,7 +60,7 @@ class Ablation:
         trials = min(MOST_ROUNDS * (count + 1), self.launches - LAST_LAUNCHES)
         return [
             Step(
-                STAGE,
+                ABLATE,
                 "without each of " + ", ".join(part.words[0] for part in self.groups),
                 trials * bool(count),
             ),
@@ -72,7 +72,7 @@ class Ablation:
         session.launches_left = sum(step.launches for step in self.plan())
         if self.groups:
             trimmed, whole = self._without(self.idle), self._without(frozenset())
-            if working_baseline(session, STAGE, [trimmed, whole]) == whole:
+            if working_baseline(session, ABLATE, [trimmed, whole]) == whole:
                 self.idle = frozenset()  # one of them was not idle after all
             self._take_out_each(session)
         worths = self._worths(session)
@@ -119,14 +119,14 @@ class Ablation:
             order.insert(len(order) // 2, reference)  # in the middle, nearest in time to the most rivals
             for config in order:
                 if session.left_s > keep_s:
-                    session.measure(STAGE, index, config)
+                    session.measure(ABLATE, index, config)
             left -= len(order)
 
     def _worths(self, session: Session) -> dict[Group, Estimate]:
         """The gain from keeping each group, with the spread that like flags share."""
-        whole, gains = session.of(self._without(self.idle), STAGE), {}
+        whole, gains = session.of(self._without(self.idle), ABLATE), {}
         for group in self.groups.values():
-            pair = (whole, session.of(self._without(self.idle | group), STAGE), session.metric)
+            pair = (whole, session.of(self._without(self.idle | group), ABLATE), session.metric)
             if gain := gain_on_new_prompts(*pair, prompt_spread(*pair)):
                 gains[group] = gain
 

@@ -18,8 +18,8 @@ from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.caveats import untried_speculation
 from mtptune.sweep.steps.race import MOST_SURVIVORS, SETTINGS_NOISE, SPECULATION_NOISE, race
 from mtptune.sweep.steps.space import Space, without_idle_drafting
+from mtptune.sweep.steps.stages import GRID
 
-STAGE = "grid"
 MOST_COUNTED = 300  # points; telling which give the same command takes about a second for this many
 
 
@@ -60,11 +60,11 @@ class Grid:
             f"{', '.join(self._axes)}"
         )
         again = min(MOST_SURVIVORS, count // 2)
-        return [Step(STAGE, tries, 1 + count + again), *finalists.STEPS, *concurrency.plan(self.crowds)]
+        return [Step(GRID, tries, 1 + count + again), *finalists.STEPS, *concurrency.plan(self.crowds)]
 
     def run(self, session: Session) -> Result:
         session.launches_left = sum(step.launches for step in self.plan()[1:])
-        baseline = working_baseline(session, STAGE, [self.space.baseline, *self.configs])
+        baseline = working_baseline(session, GRID, [self.space.baseline, *self.configs])
         keep_s = concurrency.reserve_s(session, self.crowds)
         # The largest in the grid; a prompt is cut to what its own server holds.
         tokens = max(config.settings.ctx or self.space.context_tokens for config in self.configs)
@@ -72,7 +72,7 @@ class Grid:
         end_s = (finalists.search_end_s(session, baseline, tokens) + session.limits.budget_s) / 2 - keep_s
         drafts = any(config.settings.stages for config in self.configs)
         noise = SPECULATION_NOISE if drafts else SETTINGS_NOISE
-        standings = race(session, STAGE, baseline, [self.configs], until_s=end_s, noise=noise)
+        standings = race(session, GRID, baseline, [self.configs], until_s=end_s, noise=noise)
         if missed := [config for config in self.configs if not session.of(config)]:
             message = f"The budget ended before {len(missed)} of the {len(self.configs)} configurations."
             session.findings.append(Finding("budget-cut-search", "warning", message, "Raise --budget."))

@@ -27,10 +27,10 @@ from mtptune.sweep.samples.sample import Sample
 from mtptune.sweep.steps import edge
 from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise
 from mtptune.sweep.steps.space import Space, engine_of
+from mtptune.sweep.steps.stages import DESIGN
 from mtptune.sweep.strategies.search.beliefs import Array, Belief, worth
 from mtptune.sweep.strategies.search.choices import STEPWISE, Option, options, placement_gain, varied
 
-DESIGN = "settings"
 ANSWER_TOKENS = 32  # enough to time decoding, and to see that the text is right
 HANDICAP = 0.3  # of its spread: an option is likelier to hurt, since the proposal has its reasons; a guess
 PROMPT_WEIGHT = 0.15  # of prompt speed, in choosing what to try when decoding is the objective; a guess

@@ -23,12 +23,12 @@ from mtptune.sweep.steps import edge
 from mtptune.sweep.steps.finalists import clear_leaders
 from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise
 from mtptune.sweep.steps.space import Space, engine_of, without_idle_drafting
+from mtptune.sweep.steps.stages import SPECULATION
 from mtptune.sweep.strategies.search import drafting_space
 from mtptune.sweep.strategies.search.beliefs import Array, Belief, worth
 from mtptune.sweep.strategies.search.choices import SMALLEST_UBATCH_FOR_ROOM, options, placement_gain, varied
 from mtptune.sweep.strategies.search.settings_model import log_speeds
 
-SPECULATION = "speculation"
 FIRST_LENGTH = 4  # of a drafter that must be launched to be known; deep enough to see its acceptance fall
 # How far a prediction may be out, in logarithms: from recorded tokens, from acceptance rates, and from
 # nothing.

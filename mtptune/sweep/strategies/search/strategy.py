@@ -22,20 +22,19 @@ from mtptune.sweep.steps.caveats import untried_speculation
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation
 from mtptune.sweep.steps.replaying import predictor_for
 from mtptune.sweep.steps.space import Space, engine_of
+from mtptune.sweep.steps.stages import DESIGN, EDGE, SPECULATION
 from mtptune.sweep.strategies.search import recording
 from mtptune.sweep.strategies.search.choices import lighter, options
 from mtptune.sweep.strategies.search.drafting_space import families, is_usual
 from mtptune.sweep.strategies.search.settings_model import (
     CLEAR,
-    DESIGN,
     Score,
     SettingsModel,
     Taken,
     log_speeds,
 )
-from mtptune.sweep.strategies.search.speculation import SPECULATION, Speculation
+from mtptune.sweep.strategies.search.speculation import Speculation
 
-EDGE = "edge"
 FIRST_DESIGNS = 3  # launches on settings, besides the proposal's, before a first answer is confirmed
 MOST_DESIGNS, MOST_DRAFTINGS = 40, 12  # guesses
 # What a launch must be expected to add to the pick, in logarithms. After a first answer it takes more,

@@ -1,0 +1,220 @@
+"""Following a script's statements, as far as they decide which servers it starts and how."""
+
+import ntpath
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from mtptune.check.readers.containers import Contained, read_docker_run
+from mtptune.check.readers.lexer import Lexer, Word
+from mtptune.check.readers.pasted import Container, Pasted
+from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.wrappers import PINNING, program_name, wrapper_length
+from mtptune.flags.tables.catalogue import canonical, looks_like_flag
+
+_MAX_WORDS = 1000  # many times the longest command in any report
+_DEEPEST = 5  # shells within shells
+_ENGINE = re.compile(r"(ik[-_])?llama[-_](?!swap)[\w.-]+|llamafile|main|server")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_NOT_SERVERS = ("cmake", "git", "pip", "llama-quantize", "echo", "echo.", "title", "taskkill", "pkill")
+_START_OPTIONS = ("/d", "/node", "/affinity")  # of cmd's `start`, with a value
+
+
+@dataclass
+class Script:
+    shell: str
+    variables: dict[str, str]
+    exported: dict[str, Word] = field(default_factory=dict)
+    raises_memlock: bool = False
+    folder: str | None = None
+    container: Container | None = None
+    findings: tuple[Finding, ...] = ()
+    depth: int = 0
+    repairs: set[str] = field(default_factory=set)
+    ranked: list[tuple[int, Pasted]] = field(default_factory=list)  # each with how sure we are of it
+
+    @property
+    def commands(self) -> list[Pasted]:
+        best = max((rank for rank, _ in self.ranked), default=0)
+        return [pasted for rank, pasted in self.ranked if rank == best]
+
+    def read_text(self, text: str) -> None:
+        lexer = Lexer(text, self.shell, self.variables)
+        while not lexer.done:
+            start, words = lexer.at, lexer.statement()
+            self._read(words, text[start : lexer.at].strip().rstrip(";&|"))
+        self.repairs |= lexer.repairs
+
+    def _read(self, words: list[Word], statement: str) -> None:
+        texts = [word.text for word in words]
+        if self.shell == "cmd" and [text.lower() for text in texts[:3]] == ["if", "not", "defined"]:
+            if len(texts) > 4 and texts[3].upper() not in self.variables:
+                self._read(words[4:], statement)
+        elif not words or self._assigns(words):
+            return
+        elif texts[0] == "ulimit":
+            self.raises_memlock |= texts[-1] == "unlimited" and any("l" in text for text in texts[1:-1])
+        elif texts[0].lower() in ("cd", "pushd") and len(words) > 1:
+            self._enter(words[-1])
+        else:
+            self.read_words(words, statement)
+
+    def _enter(self, place: Word) -> None:
+        here, paths = ("CD", ntpath) if self.shell == "cmd" else ("PWD", posixpath)
+        start = self.variables.pop(here, None)
+        known = not place.unresolved and (start or paths.isabs(place.text))
+        self.folder = paths.join(start or "", place.text) if known else None
+        if self.folder:
+            self.variables[here] = self.folder
+
+    def _assigns(self, words: list[Word]) -> bool:
+        unresolved = any(word.unresolved for word in words[1:] or words)
+        line = " ".join(word.text for word in words)
+        if self.shell == "posix":
+            exports = words[0].text == "export"
+            found = [(_ASSIGNMENT.fullmatch(word.text), word) for word in words[exports:]]
+            if not exports and not all(match for match, _ in found):
+                return False
+            for match, word in found:
+                if match:
+                    self._set(match[1], Word(match[2], unresolved=word.unresolved), exported=exports)
+                elif word.text in self.variables:
+                    self.exported[word.text] = Word(self.variables[word.text])
+            return True
+        if match := re.fullmatch(r"(?is)(@?set (?:/[ap] )?|\$env:|\$)(\w+) ?= ?(.*)", line):
+            unresolved = unresolved and re.search(r"[$%!]", match[3]) is not None
+            unresolved |= "/" in match[1] and not (match[3].isdecimal() and "a" in match[1].lower())
+            self._set(match[2].upper(), Word(match[3], unresolved=unresolved), exported=match[1] != "$")
+        return match is not None
+
+    def _set(self, name: str, value: Word, *, exported: bool) -> None:
+        self.variables.pop(name, None)
+        if not value.unresolved:
+            self.variables[name] = value.text
+        if exported or name in self.exported:
+            self.exported[name] = value
+
+    def read_words(self, words: list[Word], statement: str = "") -> None:
+        """One command, which may start a container or another shell."""
+        env = dict(self.exported)
+        prefix, dropped, words = _split_front(_after_start(words) if self.shell == "cmd" else words, env)
+        if not words or self.depth > _DEEPEST:
+            return
+        inner = replace(self, exported=env, variables=self.variables | _known(env), depth=self.depth + 1)
+        if contained := read_docker_run(words, inner.variables, Path(self.folder or ".")):
+            self.read_container(contained, statement)
+        elif nested := _shell_call(words):
+            inner.shell, rest = nested
+            if len(rest) == 1 or inner.shell != "cmd":
+                inner.read_text(rest[0].text)
+            else:
+                inner.read_words(rest, statement)
+        else:
+            self._add(prefix, dropped, _as_server(words), env, statement)
+
+    def read_container(self, contained: Contained, statement: str = "") -> None:
+        replace(
+            self,
+            shell="posix",
+            variables=_known(contained.env),
+            exported=dict(contained.env),
+            raises_memlock=contained.raises_memlock,
+            folder=contained.workdir,
+            container=contained.container,
+            findings=(*self.findings, *contained.findings),
+            depth=self.depth + 1,
+        ).read_words(contained.words, statement)
+
+    def _add(
+        self, prefix: list[Word], dropped: list[str], words: list[Word], env: dict[str, Word], statement: str
+    ) -> None:
+        program, *args = (word.text for word in words)
+        has_model = any(canonical(arg) in ("--model", "--hf-repo") for arg in args if looks_like_flag(arg))
+        has_model |= bool({"LLAMA_ARG_MODEL", "LLAMA_ARG_HF_REPO"} & env.keys()) and "llama" in program
+        rank = 2 * bool(_ENGINE.fullmatch(program_name(program))) + has_model
+        if not rank or program_name(program) in _NOT_SERVERS:
+            return
+        if len(args) > _MAX_WORDS:
+            raise InputError(
+                f"The command has over {_MAX_WORDS} words.", "Check that its lines end where they should."
+            )
+        findings = [*self.findings, *_quoting_findings(words)]
+        if dropped:
+            message = f"{', '.join(dropped)} in front of the program is left out."
+            findings.append(Finding("wrapper-left-out", "note", message, "Put it back if you need it."))
+        command = Command(
+            program, tuple(args), tuple(w.text for w in prefix), {n: w.text for n, w in env.items()}
+        )
+        unresolved = frozenset(word.text for word in (*prefix, *words, *env.values()) if word.unresolved)
+        around = (self.raises_memlock, self.container, self.folder, statement)
+        self.ranked.append((rank, Pasted(command, tuple(findings), unresolved, *around)))
+
+
+def _known(env: Mapping[str, Word]) -> dict[str, str]:
+    return {name: word.text for name, word in env.items() if not word.unresolved}
+
+
+def _after_start(words: list[Word]) -> list[Word]:
+    """cmd's `start` takes its first quoted word for the window's title."""
+    if not words or words[0].text.lower().lstrip("@") != "start":
+        return words
+    rest, is_titled = words[1:], False
+    while rest and (re.fullmatch(r"/\w+", rest[0].text) or (rest[0].quoted and not is_titled)):
+        is_titled |= rest[0].quoted
+        rest = rest[2 if rest[0].text.lower() in _START_OPTIONS else 1 :]
+    return rest
+
+
+def _shell_call(words: list[Word]) -> tuple[str, list[Word]] | None:
+    """The syntax and the words of what `sh -c` or `cmd /k` is given."""
+    name = program_name(words[0].text)
+    shell, option = ("cmd", r"/[ckCK]") if name == "cmd" else ("posix", r"-[a-z]*c[a-z]*")
+    starts = [index + 1 for index, word in enumerate(words[:-1]) if re.fullmatch(option, word.text)]
+    return (shell, words[starts[0] :]) if starts and name in ("cmd", "sh", "bash", "zsh", "dash") else None
+
+
+def _as_server(words: list[Word]) -> list[Word]:
+    if looks_like_flag(words[0].text):
+        return [Word("llama-server"), *words]
+    if program_name(words[0].text) == "llama" and [word.text for word in words[1:2]] == ["serve"]:
+        # The one program of llama.cpp 0.2.0 and later; the server beside it takes the same flags.
+        server = re.sub(r"(?i)(\.exe)?$", r"-server\1", words[0].text, count=1)
+        return [replace(words[0], text=server), *words[2:]]
+    return words
+
+
+def _split_front(words: list[Word], env: dict[str, Word]) -> tuple[list[Word], list[str], list[Word]]:
+    """The pinning prefix, the names of other wrappers, and the rest. Assignments go into `env`."""
+    prefix: list[Word] = []
+    dropped: list[str] = []
+    while words:
+        texts = [word.text for word in words]
+        name, length = program_name(texts[0]), wrapper_length(texts)
+        if assignment := _ASSIGNMENT.fullmatch(texts[0]):
+            env[assignment[1]], length = Word(assignment[2], unresolved=words[0].unresolved), 1
+        elif not length:
+            break
+        elif name in PINNING:
+            prefix += words[:length]
+        elif name not in ("env", "exec", "do", "then"):
+            dropped.append(name)
+        words = words[length:]
+    return prefix, dropped, words
+
+
+def _quoting_findings(words: list[Word]) -> list[Finding]:
+    fix = "Put the value in quotes, as the corrected command does."
+    findings = []
+    for word in words:
+        if cut := next((char for char in word.exposed if char in ";|()"), None):
+            effect = "end the command there and lose the later flags" if cut in ";|" else "stop with an error"
+            message = f"{word.text} is not quoted: at the first '{cut}' a shell would {effect}."
+            findings.append(Finding("unquoted-separator", "error", message, fix))
+    if globs := [word.text for word in words if word.exposed and not set(word.exposed) & set(";|()")]:
+        message = f"A shell may expand the unquoted [ ] * or ? in {', '.join(globs)} as file names."
+        findings.append(Finding("unquoted-pattern", "warning", message, fix))
+    return findings

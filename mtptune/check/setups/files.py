@@ -1,0 +1,101 @@
+"""Telling which kind of file a text is, and finding its servers."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from mtptune.check.readers.pasted import Pasted
+from mtptune.check.readers.shell import guess_shell, read_script
+from mtptune.check.review import guess_family
+from mtptune.check.setups import compose, llama_swap, preset, systemd
+from mtptune.check.setups.entry import Entry, Layout, Setups, command_layout
+from mtptune.core.errors import InputError, suggest
+from mtptune.core.secrets import is_secret
+from mtptune.core.text import read_text
+from mtptune.flags.commands.argv import Flags
+from mtptune.flags.commands.quoting import quote_for
+
+MAX_BYTES = 1 << 18  # far more than any script or configuration; guess
+_SHELLS = {".bat": "cmd", ".cmd": "cmd", ".ps1": "powershell", ".sh": "posix"}
+_KEY = r"""(?m)(?:^|[{{,])[ \t]*["']?(?:{})["']?[ \t]*:(?:\s|$)"""
+
+
+def read_setup_file(path: Path) -> Setups:
+    return read_setups(read_text(path, "command file", max_bytes=MAX_BYTES), path)
+
+
+def read_setups(text: str, path: Path | None = None, shell: str | None = None) -> Setups:
+    """`path` is where the text was read, if it was. Nothing in it is run."""
+    # A secret stays a variable's name, so that it is not printed.
+    environ = {name: value for name, value in os.environ.items() if not is_secret(name)}
+    file = path or Path("server")
+    unfenced = re.sub(r"(?m)^```.*", lambda fence: " " * len(fence[0]), text)
+    if re.search(r"(?m)^\s*\[(Service|Container)\]", text) and not text.startswith("#!"):
+        found = systemd.read(unfenced, file, environ)
+    elif re.search(_KEY.format("cmd"), text):
+        found = llama_swap.read(unfenced, file, environ)
+    elif re.search(_KEY.format("services|image"), text):
+        found = compose.read(unfenced, file, environ)
+    elif file.suffix.lower() == ".ini" or _is_preset(unfenced):
+        found = preset.read(unfenced, file, environ)
+    else:
+        return _script(text, path, shell or _SHELLS.get(file.suffix.lower()) or guess_shell(text), environ)
+    if not found.entries:
+        raise InputError(
+            f"{path or 'The text'} reads as a {found.format} file, and starts no llama-server.",
+            "If it starts a script, check that script.",
+        )
+    return found
+
+
+def _is_preset(text: str) -> bool:
+    lines = [preset.LINE.fullmatch(line) for line in text.split("\n")]
+    return all(lines) and any(line and line["section"] for line in lines)
+
+
+def _script(text: str, path: Path | None, shell: str, environ: Mapping[str, str]) -> Setups:
+    folder = str(path.absolute().parent) if path else None
+    own = {"~dp0": folder + os.sep, "PSScriptRoot": folder} if folder and shell != "posix" else {}
+    entries, position, seen = [], 0, Counter[str]()
+    for pasted in read_script(text, shell, dict(environ) | own):
+        name = _name_of(pasted)
+        seen[name] += 1
+        layout = Layout()
+        if pasted.statement and (start := text.find(pasted.statement, position)) >= 0:
+            position = start + len(pasted.statement)
+            new_line = {"posix": " \\", "cmd": " ^", "powershell": " `"}[shell]
+            layout = command_layout(text, (start, position), partial(quote_for, shell), new_line=new_line)
+        entries.append(Entry(name if seen[name] == 1 else f"{name}-{seen[name]}", pasted, layout, shell))
+    return Setups("script", entries)
+
+
+def _name_of(pasted: Pasted) -> str:
+    args = pasted.command.args
+    flags = Flags(pairwise(args))
+    model = flags.value("--alias") or flags.value("--model") or flags.value("--hf-repo") or "server"
+    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", re.split(r"[/\\]", model)[-1]) or "server"
+
+
+def only(setups: Setups, names: list[str]) -> Setups:
+    """All of them, where none is named."""
+    known = [entry.name for entry in setups.entries]
+    for name in names:
+        if name not in known:
+            raise InputError(f"The file has no entry '{name}'.", suggest(name, known))
+    return replace(setups, entries=[entry for entry in setups.entries if entry.name in (names or known)])
+
+
+def family_of(setups: Setups, entry: Entry) -> str | None:
+    """The engine that the entry was written for, if anything tells."""
+    container, guessed = entry.pasted.container, guess_family(entry.pasted.command)
+    if container and re.search(r"\bik[-_]?llama|ikawrakow", container.image, re.IGNORECASE):
+        return "ik"
+    is_mainline = setups.format == "preset" or (
+        container and re.search("ggml-org|ggerganov", container.image)
+    )
+    return "mainline" if is_mainline else guessed

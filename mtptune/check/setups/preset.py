@@ -1,0 +1,76 @@
+"""A file for `llama-server --models-preset`. The grammar is that of llama.cpp's common/preset.cpp."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mtptune.check.readers.pasted import Pasted
+from mtptune.check.setups.entry import Entry, Layout, Place, Setups, line_end, whole_lines
+from mtptune.check.setups.variables import as_flag, flag_of_variable
+from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
+from mtptune.flags.commands.argv import Words, joined
+from mtptune.flags.commands.command import Command
+from mtptune.flags.tables.catalogue import canonical, meanings
+
+LINE = re.compile(
+    r"[ \t]*(?:\[[ \t]*(?P<section>[^\]\n]+?)[ \t]*\]"
+    r"|(?P<key>[A-Za-z_][\w.-]*)[ \t]*=[ \t]*(?P<value>(?:[^;#\n]*[^;#\s])?))?[ \t]*(?:[;#].*)?"
+)
+_ROUTER_KEYS = ("version", "load-on-startup", "stop-timeout")
+_SHARED = "*"
+
+
+@dataclass
+class _Section:
+    end: int
+    groups: dict[str, Words] = field(default_factory=dict)  # a switch and its opposite share a key
+    places: list[Place] = field(default_factory=list)
+
+
+def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
+    sections, name, position = {"default": _Section(0)}, "default", 0
+    for number, line in enumerate(text.split("\n"), 1):
+        found = LINE.fullmatch(text, position, position + len(line))
+        position += len(line) + 1
+        if found is None:
+            raise InputError(
+                f"{path}, line {number}: a preset has only [sections] and `key = value` lines.",
+                "Write a switch as `jinja = true`, without dashes.",
+            )
+        if found["section"]:
+            name = found["section"]
+            sections[name] = _Section(found.end())  # a repeated section starts anew
+        elif found["key"] and found["key"] not in _ROUTER_KEYS:
+            flag, section = _flag(found["key"]), sections[name]
+            section.groups[canonical(flag).replace("--no-", "--")] = as_flag(flag, found["value"])
+            whole, section.end = whole_lines(text, *found.span()), line_end(text, found.end())
+            shown = as_flag(flag, found["value"])[:1] or (flag,)
+            section.places.append(Place(canonical(shown[0]), whole, found.span("value"), str))
+    shared = sections.pop(_SHARED, _Section(0))
+    if not sections["default"].groups:
+        del sections["default"]
+    entries = [_entry(name, section, shared) for name, section in sections.items()]
+    return Setups("preset", entries or [_entry(_SHARED, shared, shared)] * bool(shared.groups))
+
+
+def _flag(key: str) -> str:
+    spelled = (flag for flag in (f"--{key}", f"-{key}") if meanings(flag))
+    return flag_of_variable(key) or next(spelled, f"--{key}")
+
+
+def _entry(name: str, section: _Section, shared: _Section) -> Entry:
+    groups, findings = shared.groups | section.groups, []
+    if not {"--model", "--hf-repo"} & groups.keys():
+        if "/" in name:
+            groups = {"--hf-repo": ("--hf-repo", name)} | groups
+        else:
+            message = f"[{name}] names no file: the router looks for one of that name in its --models-dir."
+            findings.append(Finding("model-by-section", "note", message, "Add `model = PATH` to check it."))
+    pasted = Pasted(Command("llama-server", joined(groups.values())), tuple(findings))
+    return Entry(name, pasted, Layout(section.places, section.end, _line))
+
+
+def _line(group: Words) -> str:
+    return f"\n{group[0].lstrip('-')} = {' '.join(group[1:]) or 'true'}"

@@ -1,0 +1,72 @@
+"""LLAMA_ARG_* variables and preset keys, as the flags that they stand for."""
+
+from dataclasses import replace
+
+from mtptune.check.readers.pasted import Pasted
+from mtptune.core.findings import Finding
+from mtptune.flags.capabilities import of_dialect
+from mtptune.flags.commands.argv import Flags, Words, joined, split_flags
+from mtptune.flags.commands.command import Command
+from mtptune.flags.tables.catalogue import canonical, lookup, meanings
+from mtptune.flags.tables.dialects import OFF
+
+PREFIX = "LLAMA_ARG_"
+# Any other is named after its long flag.
+_IRREGULAR = {
+    "BATCH": "--batch-size", "UBATCH": "--ubatch-size", "N_PARALLEL": "--parallel", "MODEL_ALIAS": "--alias",
+    "ROPE_SCALING_TYPE": "--rope-scaling", "STATIC_PATH": "--path", "ENDPOINT_METRICS": "--metrics",
+    "ENDPOINT_PROPS": "--props", "ENDPOINT_SLOTS": "--slots", "THINK": "--reasoning-format",
+    "THINK_BUDGET": "--reasoning-budget", "THINK_BUDGET_MESSAGE": "--reasoning-budget-message",
+    "SPEC_DRAFT_HF_REPO": "--hf-repo-draft", "SPEC_DRAFT_CACHE_TYPE_K": "--cache-type-k-draft",
+    "SPEC_DRAFT_CACHE_TYPE_V": "--cache-type-v-draft", "CHECKPOINT_MIN_SPACING_NT": "--checkpoint-min-step",
+}  # fmt: skip
+
+
+def flag_of_variable(name: str) -> str | None:
+    key = name.removeprefix(PREFIX)
+    flag = _IRREGULAR.get(key) or f"--{key.lower().replace('_', '-')}"
+    return flag if name.startswith(PREFIX) and (meanings(flag) or meanings(_opposite(flag))) else None
+
+
+def _opposite(flag: str) -> str:
+    return f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+
+
+def as_flag(flag: str, value: str) -> Words:
+    """A switch is true or false. Where it has no opposite, false is simply its absence."""
+    known = lookup(flag, "mainline")
+    if known.value_count if known else not meanings(_opposite(flag)):
+        return (flag, value)
+    if value.lower() not in OFF:
+        return (flag,) if known else ()
+    opposite = _opposite(canonical(flag))
+    return (opposite,) if meanings(opposite) else ()
+
+
+def as_started(pasted: Pasted, family: str | None) -> tuple[Command, list[Finding]]:
+    """The command with its variables as flags, and with the host's paths. `family` is of its own engine."""
+    caps, command = of_dialect(family or "mainline"), pasted.command
+    read, wins = caps.traits.reads_variables, caps.traits.environment_wins
+    flags = {name: flag for name in command.env if (flag := flag_of_variable(name))}
+    heard = {name: flag for name, flag in flags.items() if read is None or name[len(PREFIX) :] in read}
+    typed = Flags(split_flags(command.args, caps))
+    doubled = [name for name, flag in heard.items() if flag in typed]
+    if wins:
+        typed.drop(*heard.values())
+    groups = [
+        as_flag(flag, "1" if name.startswith(f"{PREFIX}NO_") else command.env[name])  # its value is not read
+        for name, flag in heard.items()
+        if flag not in typed
+    ]
+    findings = []
+    if heard:
+        message = f"{', '.join(heard)} in the environment sets options too, shown here as flags."
+        if doubled:
+            winner = "the variable, silently" if wins else "the flag"
+            message += f" {', '.join(doubled)} is also given as a flag, and this engine takes {winner}."
+        findings.append(Finding("options-in-environment", "warning" if doubled else "note", message))
+    if unheard := [name for name in command.env if name.startswith(PREFIX) and name not in heard]:
+        message = f"{caps.traits.project} is not known to read {', '.join(unheard)}, so it may do nothing."
+        findings.append(Finding("variable-not-read", "warning", message, "Write it as a flag."))
+    env = {name: value for name, value in command.env.items() if name not in heard}
+    return pasted.with_host_paths(replace(command, args=joined([*groups, *typed.groups]), env=env)), findings

@@ -1,0 +1,10 @@
+"""What a build gives a sweep to try."""
+
+from mtptune.flags.capabilities import Capabilities
+from mtptune.flags.tables.catalogue import flags_of
+from mtptune.flags.tables.settings import TABLE
+
+
+def offers(caps: Capabilities) -> list[str]:
+    searched = (name for name, row in TABLE.items() if row.tries and any(map(caps.spelling, flags_of(name))))
+    return [*searched, *(f"spec={kind}" for kind in caps.spec_types)]

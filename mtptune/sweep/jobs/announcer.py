@@ -1,0 +1,93 @@
+"""Saying what each launch is for, and who leads so far."""
+
+import os
+import time
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+
+from mtptune.core.files import write_atomic
+from mtptune.core.progress import Progress
+from mtptune.core.units import clock
+from mtptune.sweep.measure.config import Trial
+from mtptune.sweep.measure.session import Session
+from mtptune.sweep.runs.folder import to_json
+from mtptune.sweep.runs.status import STATUS, Leader, Status
+from mtptune.sweep.samples.objective import Metric
+from mtptune.sweep.samples.sample import BASELINE, CONFIRM, CONTEXT, CONTROL, GUESS, RECORD, Sample, grouped
+from mtptune.sweep.samples.stats import level, ratio
+from mtptune.sweep.steps.stages import ABLATE, CONCURRENCY, DESIGN, EDGE, GRID, SPECULATION
+
+MOST_LEADERS = 4
+
+_STAGES = {
+    RECORD: ("Recording", "its answers are kept, to replay speculation on them without launching"),
+    GUESS: ("Guessing", "to learn where this drafter guesses the recorded answers right"),
+    SPECULATION: ("Speculation", "replay ranks it well, and a launch shows what it really costs"),
+    DESIGN: ("Settings", "several settings change at once, to learn what each is worth"),
+    EDGE: ("Filling the GPUs", "to find how much really fits"),
+    CONFIRM: ("Confirming", "only fresh launches, taken in turn on the same prompts, prove a gain"),
+    CONTEXT: ("Full context", "the command must still answer when its context is full"),
+    CONTROL: ("Control after a failure", "a failure counts only if the baseline still works"),
+    ABLATE: ("Leaving flags out", "to see what each is worth"),
+    GRID: ("Grid", "it is one of the grid's combinations"),
+    CONCURRENCY: ("Several requests", "speculation gains less on a busy server"),
+}
+
+
+@dataclass(frozen=True)
+class Announcer:
+    session: Session
+    folder: Path
+    progress: Progress
+
+    def __call__(self, trial: Trial, launch: int, host: str | None, left_s: float) -> None:
+        session, kind = self.session, trial.stage.partition("-")[0]
+        stage, why = _STAGES.get(kind, (kind.capitalize(), "it is one of those to compare"))
+        status = Status(
+            pid=os.getpid(),
+            written_at=time.time(),
+            launch=launch,
+            stage=stage,
+            trying=trial.config.label + (f" on {host}" if host else ""),
+            why=why,
+            used_s=session.spent_s,
+            left_s=left_s or None,
+            budget_s=session.limits.budget_s,
+            leaders=leaders(session.samples, session.metric),
+        )
+        write_atomic(self.folder / STATUS, to_json(status))
+        outlook = f", about {clock(left_s)} left" if left_s else ""
+        best = max((leader.gain or 1 for leader in status.leaders), default=1)
+        lead = f" (best so far {best:.2f}x, unconfirmed)" if best > 1 else ""
+        place = f" on {host}" if host else ""
+        step = f"Launch {launch}{place}{outlook}. {stage}: {trial.config.label}{lead}"
+        self.progress(step, session.spent_s / (session.spent_s + left_s) if left_s else None)
+
+
+def leaders(samples: list[Sample], metric: Metric) -> list[Leader]:
+    """The best few, and the baseline."""
+    failed = {sample.config for sample in samples if sample.status == "failed"}
+    timed = grouped((s for s in samples if s.timed and s.config not in failed), attrgetter("config"))
+    baseline, found = timed.get(BASELINE, []), {}
+    for config, own in timed.items():
+        speed = level(own, attrgetter("decode_tps"))
+        found[config] = Leader(
+            label=own[0].label,
+            gain=_gain(own, baseline, metric),
+            decode_tps=speed.value if speed else None,
+            launches=len({sample.launch for sample in own}),
+        )
+    ranked = sorted(found, key=lambda config: -(found[config].gain or 0))
+    kept = {BASELINE, *[config for config in ranked if config != BASELINE][: MOST_LEADERS - 1]}
+    return [found[config] for config in ranked if config in kept]
+
+
+def _gain(own: list[Sample], baseline: list[Sample], metric: Metric) -> float | None:
+    """On the same prompts where there are any, and otherwise on the same kinds of them."""
+    if paired := ratio(own, baseline, metric):
+        return paired.value
+    kind = attrgetter("workload", "at_depth")
+    shared = set(map(kind, own)) & set(map(kind, baseline))
+    mine, theirs = (level((s for s in side if kind(s) in shared), metric) for side in (own, baseline))
+    return mine.value / theirs.value if mine and theirs else None

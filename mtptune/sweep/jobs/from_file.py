@@ -1,0 +1,84 @@
+"""`sweep --from`: one sweep for each server of a file, against its present command."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mtptune.check.setups.entry import Entry, Setups
+from mtptune.check.setups.files import family_of
+from mtptune.check.setups.variables import as_started
+from mtptune.core.errors import InputError
+from mtptune.core.findings import Finding
+from mtptune.flags.capabilities import of_dialect
+from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
+from mtptune.flags.commands.command import Command
+from mtptune.flags.tables.catalogue import canonical
+from mtptune.launch.builds.registry import find_engine
+from mtptune.launch.trust import RUN_FOLDER, reach
+from mtptune.sweep.jobs.job import Job
+from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
+from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.jobs.sweep_options import SweepOptions
+from mtptune.sweep.runs.folder import HEADER, read_record
+from mtptune.sweep.runs.header import Header
+
+# Of the flags that reach beyond the server, a measurement needs only these. The others would write over
+# the logs and saved slots of the server in use.
+_NEEDED = ("--rpc", "--hf-repo", "--hf-repo-draft")
+
+
+@dataclass(frozen=True)
+class EntrySweep:
+    setups: Setups
+    entry: Entry
+    options: SweepOptions
+    request: Request
+    parent: Path | None  # a dry run needs none
+
+    @property
+    def folder(self) -> Path:
+        name = self.entry.name
+        plain = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-.")[:80]
+        twins = [entry for entry in self.setups.entries if entry.name.lower() == name.lower()]
+        is_plain = plain == name and len(twins) == 1 and not name.endswith((".json", ".html"))
+        mark = "" if is_plain else f"-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+        return (self.parent or Path(os.devnull)) / f"{plain or 'entry'}{mark}"
+
+    def prepare(self, share_s: float) -> Job:
+        """A run that resumes keeps the budget that it had, if that is more."""
+        if (self.folder / HEADER).is_file():
+            share_s = max(share_s, read_record(self.folder / HEADER, Header).budget_s)
+        command, findings = self._baseline()
+        options = replace(self.options, baseline=str(command), shell="posix")
+        request = replace(self.request, limits=replace(self.request.limits, budget_s=max(1, int(share_s))))
+        job = prepare_sweep(options.in_folder(self.folder) if options.finds_drafters else options, request)
+        return replace(job, findings=[*findings, *job.findings])
+
+    def _baseline(self) -> tuple[Command, list[Finding]]:
+        pasted, family = self.entry.pasted, family_of(self.setups, self.entry)
+        command = without_address(as_started(pasted, family)[0])
+        groups = split_flags(command.args, of_dialect(family or "mainline"))
+        flags = Flags(group for group in groups if not reach(group) or canonical(group[0]) in _NEEDED)
+        command = replace(command, args=joined(flags.groups))
+        if "--embedding" in flags or "--rerank" in flags:
+            raise InputError(
+                "It serves embeddings or ranks, and writes no text.", "There is nothing to tune."
+            )
+        if unknown := pasted.unresolved.intersection([*command.args, *command.prefix]):
+            raise InputError(
+                f"The value of {min(unknown)} is not known.", "Set it, or write it into the file."
+            )
+        env = {name: value for name, value in command.env.items() if value not in pasted.unresolved}
+        if not pasted.container and self.setups.format != "preset":
+            return replace(command, env=env), []
+        program = str(find_engine(next(iter(self.options.engines), family)).path)
+        env = {name: value for name, value in env.items() if RUN_FOLDER.keeps_variable(name, value)}
+        if not pasted.container:
+            return replace(command, program=program, env=env), []
+        message = f"It runs in a container of {pasted.container.image}, and is measured on {program} instead."
+        fix = "The container's build may differ in its flags and its speed."
+        return replace(command, program=program, env=env), [
+            Finding("measured-elsewhere", "warning", message, fix)
+        ]

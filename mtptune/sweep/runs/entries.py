@@ -1,0 +1,28 @@
+"""entries.json: a folder with one run for each server of a file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from mtptune.core.files import write_atomic
+from mtptune.sweep.runs.folder import ENTRIES, read_record, to_json
+from mtptune.sweep.runs.result import Record
+
+
+class Entries(Record):
+    format: Literal["mtptune-entries/1"] = "mtptune-entries/1"
+    folders: dict[str, Annotated[str, Field(pattern=r"^\w[\w.-]*$")]]  # by the entry's name
+
+
+def read_entries(folder: Path) -> dict[str, Path] | None:
+    """None for any other folder."""
+    if not (folder / ENTRIES).is_file():
+        return None
+    return {name: folder / own for name, own in read_record(folder / ENTRIES, Entries).folders.items()}
+
+
+def write_entries(folder: Path, runs: Mapping[str, Path]) -> None:
+    folders = {name: run.name for name, run in {**(read_entries(folder) or {}), **runs}.items()}
+    write_atomic(folder / ENTRIES, to_json(Entries(folders=folders), indent=2))

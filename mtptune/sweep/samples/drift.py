@@ -1,0 +1,48 @@
+"""How far a figure has moved since it was first measured, on the same prompts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from mtptune.sweep.samples.stats import Estimate, t_value
+
+RISK = 0.02  # of a false alarm at each look, before the margin that a loss must also pass
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Now over then, as a logarithm."""
+
+    mean: float
+    error: float
+    freedom: int
+
+    def bounds(self, tail: float) -> tuple[float, float]:
+        half = t_value(self.freedom, tail) * self.error
+        return math.exp(self.mean - half), math.exp(self.mean + half)
+
+    def is_loss(self, least_share: float) -> bool:
+        return math.exp(self.mean) < 1 - least_share and self.bounds(RISK)[1] < 1
+
+    def is_settled(self, least_share: float) -> bool:
+        """It lies clearly on one side of the margin, so more launches would change nothing."""
+        low, high = self.bounds(RISK)
+        return high < 1 - least_share or low > 1 - 2 * least_share
+
+
+def drift(moves: Mapping[int, Sequence[float]]) -> Drift | None:
+    """By set of prompts, the log ratio of each launch now to the one launch then. None without a spread.
+
+    Least squares with a level for each set and one shift, so that how much the sets differ drops out.
+    """
+    sets = [Estimate(tuple(logs)) for logs in moves.values() if logs]
+    freedom = sum(len(new.logs) for new in sets) - 1
+    if freedom < 1:
+        return None
+    shifts = [new.mean for new in sets]
+    weights = [len(new.logs) / (len(new.logs) + 1) for new in sets]
+    mean = fmean(shifts, weights)
+    squares = sum(new.squares for new in sets)
+    squares += sum(weight * (shift - mean) ** 2 for weight, shift in zip(weights, shifts, strict=True))
+    return Drift(mean, math.sqrt(squares / freedom / sum(weights)), freedom)

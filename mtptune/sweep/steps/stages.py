@@ -1,0 +1,8 @@
+"""The stages of the strategies. Those that change what a sample means are in sample.py."""
+
+ABLATE = "ablate"
+CONCURRENCY = "concurrency"
+DESIGN = "settings"
+EDGE = "edge"
+GRID = "grid"
+SPECULATION = "speculation"
