@@ -169,9 +169,8 @@ def _judge(plan: Plan, samples: list[Sample], now: Entry) -> tuple[Verdict, list
     if drafted_any(s for s in strategy.old_winner if s.prompt in asked) and not drafted_any(samples):
         return failed("not_drafting", "The winner drafted on these prompts before, and drafts nothing now.")
     has_fallen = not strategy.gain and then.gain_low and now.gain_high and now.gain_high < then.gain_low
-    # A gain also shrinks when the baseline catches up, and that is no loss.
-    is_no_slower = strategy.speed and strategy.speed.mean >= 0 and now.verdict != "slower"
-    if (strategy.has_lost_gain and not is_no_slower) or has_fallen:
+    is_overtaken = now.verdict == "slower" and then.verdict == "faster"
+    if strategy.has_lost_gain or has_fallen or is_overtaken:
         return failed(
             "lost_gain", f"The gain over the baseline fell from {then.gain:.2f}x to {now.gain:.2f}x."
         )

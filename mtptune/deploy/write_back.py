@@ -132,7 +132,7 @@ def _with_winner(text: str, path: Path, name: str, winner: Winner) -> tuple[str,
         )
     wanted, prefix = (
         _wanted(first, present, winner),
-        () if first.pasted.command.prefix else winner.command.prefix,
+        () if first.pasted.command.prefix or first.pasted.container else winner.command.prefix,
     )
     entry, stuck = first, differing(wanted, present)
     for _ in range(_ATTEMPTS):

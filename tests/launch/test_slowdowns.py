@@ -11,13 +11,13 @@ from mtptune.launch.builds.engine import inspect_engine
 from mtptune.launch.logs.usage import Usage
 from mtptune.launch.server.server import Server
 
-START = "build: 9000 (abc) with cc\nsrv load_model: loading model '/m/{}.gguf'\nprint_info: arch = llama\nmain: model loaded\n"
+START = "build: 9000 (abc)\nsrv: loading model '/m/{}.gguf'\nprint_info: arch = llama\nmain: model loaded\n"
 ON_GPU = (
     "ggml_cuda_init: found 1 CUDA devices:\nload_tensors: offloaded {}/33 layers to GPU\n"
     "load_tensors: CUDA0 model buffer size = 4000.00 MiB\nllama_context: n_ctx = 4096\n"
     "llama_context: flash_attn = enabled\n"
 )
-CACHE = "llama_kv_cache: size = 10.00 MiB (4096 cells), K ({}): 5.00 MiB, V ({}): 5.00 MiB\nsched_reserve: graph splits = {}\n"
+CACHE = "llama_kv_cache: size = 10.00 MiB, K ({}): 5.00 MiB, V ({}): 5.00 MiB\ngraph splits = {}\n"
 
 
 def request(task, total, read, *, slot=0, drafts=None, ms=1000):
@@ -30,7 +30,7 @@ def request(task, total, read, *, slot=0, drafts=None, ms=1000):
             if drafts
             else ""
         )
-        + f"slot      release: id  {slot} | task {task} | stop processing: n_tokens = {total + 99}, truncated = 0\n"
+        + f"slot release: id  {slot} | task {task} | stop processing: n_tokens = {total + 99}\n"
     )
 
 

@@ -17,7 +17,9 @@ from mtptune.sweep.measure.pass_timing import SIZES
 from mtptune.sweep.measure.session import Limits, Session
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import CONTROL
+from mtptune.sweep.steps.confirm import confirm
 from mtptune.sweep.steps.space import Space
+from mtptune.sweep.strategies.recheck import Recheck
 from mtptune.sweep.workloads.prompt import Prompt, asking
 from mtptune.sweep.workloads.prompt_sets import Own
 from tests.support.gguf_files import write_model
@@ -27,6 +29,7 @@ TOKENS = 128
 BASE_TPS = 10
 LOAD_S = 30
 CORES = 14
+MOOD = 0.02  # the spread of a machine's speed from day to day, beyond its drift within one
 # How much easier or harder than its workload a prompt is to draft, in log odds.
 PROMPT_LUCK = (-0.6, -0.3, 0, 0.3, 0.6)
 
@@ -242,3 +245,22 @@ def score(strategy, world, seed, loudness=1, *, prompts=None, faulty_launch=None
             n for n, trial in enumerate(runner.trials, 1) if trial.stage == "confirm"
         ),
     )
+
+
+def recheck_alarm(space, seed, *, gain_kept=1, speed_kept=1, loudness=1):
+    """Whether a recheck after a rebuild raises the alarm, and its launches. Each day has its own mood."""
+    rng, engine = random.Random(f"recheck {seed}"), space.engines[0]
+    world = replace(World.random(rng), repack=1.3)
+    winner = space.config(engine, Settings(repack=True, spec="ngram"))
+    runners = [
+        SimulatedRunner(replace(world, repack=1.3 * kept), seed, loudness, trials=[None] * day)
+        for day, kept in ((0, 1), (100, gain_kept))
+    ]
+    then = session_for(runners[0])
+    confirm(then, space.baseline, {winner: ()}, rng.choice((3, 4, 6)))
+    factor = math.exp(rng.gauss(0, MOOD) - rng.gauss(0, MOOD)) / speed_kept
+    old = [s.model_copy(update={"decode_tps": s.decode_tps * factor}) for s in then.samples]
+    sides = ([s for s in old if s.config == one.id] for one in (winner, space.baseline))
+    recheck = Recheck(winner, space.baseline, *sides, judges_speed=True)
+    recheck.run(session_for(runners[1]))
+    return recheck.has_lost_gain or recheck.has_lost_speed, len(runners[1].trials) - 100

@@ -38,7 +38,7 @@ from mtptune.check.setups.yaml_nodes import (
 from mtptune.core.errors import InputError
 from mtptune.core.text import read_text
 from mtptune.core.yamlfile import MAX_BYTES, compose_yaml
-from mtptune.flags.tables.catalogue import canonical
+from mtptune.flags.tables.catalogue import canonical, looks_like_flag
 
 _DEEPEST = 10  # of `extends`, and of defaults within defaults
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?)([-?+])([^{}]*))?\})")
@@ -186,8 +186,14 @@ def _list_layout(text: str, node: Node) -> Layout:
         )
 
     gap = ", " if is_flow else f"\n{indent_at(text, end)}- "
+    places = [
+        replace(place, value=span, quote=_assigner(word.partition("=")[0], '"')) if "=" in word else place
+        for place, (word, span) in zip(
+            places_in(words, _item, whole), (one for one in words if looks_like_flag(one[0])), strict=True
+        )
+    ]
     return Layout(
-        places_in(words, _item, whole),
+        places,
         end if is_flow else line_end(text, end),
         lambda group: "".join(gap + _item(word) for word in group),
     )

@@ -71,7 +71,7 @@ def places_in(
         while last - index < most and last + 1 < len(words) and not looks_like_flag(words[last + 1][0]):
             last += 1
         value = words[last][1] if last == index + 1 else None
-        if equals and end - start == len(word):
+        if equals:
             value = (start + len(flag) + 1, end)
         places.append(Place(canonical(flag), whole(index, last), value, quote))
     return places

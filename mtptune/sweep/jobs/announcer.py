@@ -15,7 +15,7 @@ from mtptune.sweep.runs.folder import to_json
 from mtptune.sweep.runs.status import STATUS, Leader, Status
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import BASELINE, CONFIRM, CONTEXT, CONTROL, GUESS, RECORD, Sample, grouped
-from mtptune.sweep.samples.stats import level, ratio
+from mtptune.sweep.samples.stats import CLEAR_OF_ONE, level, ratio
 from mtptune.sweep.steps.stages import ABLATE, CONCURRENCY, DESIGN, EDGE, GRID, SPECULATION
 
 MOST_LEADERS = 4
@@ -59,7 +59,7 @@ class Announcer:
         write_atomic(self.folder / STATUS, to_json(status))
         outlook = f", about {clock(left_s)} left" if left_s else ""
         best = max((leader.gain or 1 for leader in status.leaders), default=1)
-        lead = f" (best so far {best:.2f}x, unconfirmed)" if best > 1 else ""
+        lead = f" (best so far {best:.2f}x, unconfirmed)" if best > CLEAR_OF_ONE else ""
         place = f" on {host}" if host else ""
         step = f"Launch {launch}{place}{outlook}. {stage}: {trial.config.label}{lead}"
         self.progress(step, session.spent_s / (session.spent_s + left_s) if left_s else None)

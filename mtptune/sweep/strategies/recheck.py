@@ -53,7 +53,9 @@ class Recheck:
 
     @property
     def has_lost_gain(self) -> bool:
-        return bool(self.gain and self.gain.is_loss(GAIN_MARGIN))
+        """A gain also shrinks when the baseline catches up, and that is no loss."""
+        is_slower = self.speed and self.speed.mean < 0
+        return bool(self.gain and self.gain.is_loss(GAIN_MARGIN) and is_slower)
 
     @property
     def has_lost_speed(self) -> bool:

@@ -1,6 +1,5 @@
 """The launches that replay feeds on: the baseline's answers, and each draft model's guesses at them."""
 
-from mtptune.sweep.steps.stages import DESIGN, SPECULATION
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +12,9 @@ from mtptune.sweep.measure.pass_timing import ENOUGH_S, FEWEST_ROUNDS, MOST_ROUN
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.samples.sample import GUESS, RECORD, Sample
 from mtptune.sweep.steps.space import Space, engine_of
+from mtptune.sweep.steps.stages import DESIGN, SPECULATION
 from mtptune.sweep.strategies.search.drafting_space import drafter_names
-from mtptune.sweep.strategies.search.settings_model import ANSWER_TOKENS, 
+from mtptune.sweep.strategies.search.settings_model import ANSWER_TOKENS
 from mtptune.sweep.workloads.prompt import Prompt
 
 SETS_BY_BUDGET_S = (
