@@ -32,5 +32,6 @@ def command(
     else:
         print_proposal(proposal, details=details)
         drafter = ("--draft", str(draft)) if draft else ()
+        build = ("--engine", engine) if engine and setup.build.from_binary else ()
         given = (word for one in assignments or () for word in ("--set", one))
-        print_next("sweep", str(model), *drafter, *given, "-o", "runs/first", why="to measure")
+        print_next("sweep", str(model), *drafter, *build, *given, "-o", "runs/first", why="to measure")

@@ -36,7 +36,7 @@ EXAMPLES = {
     "engines install": "portable",
     "engines add": "ik ~/ik_llama.cpp/build/bin/llama-server",
     "engines list": "",
-    "engines remove": "ik",
+    "engines remove": "portable",
     "choose": "unsloth/Qwen3-30B-A3B-GGUF --depth 32k",
     "flags": "model.gguf --set ctx=32768",
     "estimate": "runs/first --set draft_len=6",

@@ -13,6 +13,7 @@ _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "
 
 
 def _encoding(data: bytes, *, legacy: bool) -> str:
+    """`legacy` allows cp1252. It is off for logs, where one torn character would pass for that."""
     import chardet  # slow to import, and most importers of this module never read a file
 
     encoding = chardet.detect(
@@ -25,12 +26,9 @@ def _encoding(data: bytes, *, legacy: bool) -> str:
     return encoding if encoding and encoding != "ascii" else "utf-8"
 
 
-def decode(data: bytes, *, legacy: bool = True) -> str:
-    """Text with plain newlines and no byte order mark or DOS end-of-file mark.
-
-    `legacy` allows cp1252. Turn it off for logs, where one torn character would pass for that.
-    """
-    text = data.decode(_encoding(data, legacy=legacy), errors="replace")
+def decode(data: bytes) -> str:
+    """Text with plain newlines and no byte order mark or DOS end-of-file mark."""
+    text = data.decode(_encoding(data, legacy=True), errors="replace")
     return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -6,5 +6,6 @@ from mtptune.flags.tables.settings import TABLE
 
 
 def offers(caps: Capabilities) -> list[str]:
-    searched = (name for name, row in TABLE.items() if row.tries and any(map(caps.spelling, flags_of(name))))
+    rows = {name: row for name, row in TABLE.items() if "gpu" not in row.needs or caps.gpu is not False}
+    searched = (name for name, row in rows.items() if row.tries and any(map(caps.spelling, flags_of(name))))
     return [*searched, *(f"spec={kind}" for kind in caps.spec_types)]

@@ -202,7 +202,7 @@ def test_a_log_is_held_against_its_command(cli, shared):
     outcome = cli("check", "llama-server -m absent.gguf --mlock -b 64", "--log", log, "--json")
     in_effect = {effect["setting"]: effect["in_effect"] for effect in outcome.json["effects"]}
     assert (in_effect["mlock"], in_effect["batch"]) == (False, None)
-    assert "In effect" in cli("check", "llama-server -m absent.gguf --mlock", "--log", log).out
+    assert "In effect" in cli("check", "llama-server -m absent.gguf --mlock", "--log", log, "--details").out
 
 
 def test_an_argument_a_file_and_stdin_read_alike(cli, tmp_path, monkeypatch):

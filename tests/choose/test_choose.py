@@ -78,7 +78,7 @@ def test_a_quantised_cache_is_picked_only_where_the_depth_needs_it(choose):
 def test_a_damaged_file_does_not_hide_the_others(choose, folder):
     (folder / "torn.gguf").write_bytes(b"GGUF")
     outcome = choose()
-    assert outcome.code == 0 and "torn.gguf" in outcome.out and "Take Q4_K" in outcome.out
+    assert outcome.code == 0 and "torn.gguf" in outcome.out.replace("\n", "") and "Take Q4_K" in outcome.out
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import write_atomic
 from mtptune.core.printable import printable
-from mtptune.core.text import decode, read_text
+from mtptune.core.text import decode, read_lines, read_text
 from mtptune.core.yamlfile import read_yaml
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -30,14 +30,15 @@ def test_accents_are_kept_wherever_they_first_appear(encoding, lines_before, end
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
-def test_a_powershell_log_that_is_cut_short_still_reads(encoding):
-    assert decode((LOG_LINE * 3).encode(encoding)[:-1], legacy=False).startswith(LOG_LINE * 2)
+def test_a_powershell_log_that_is_cut_short_still_reads(tmp_path, encoding):
+    (tmp_path / "log").write_bytes((LOG_LINE * 3).encode(encoding)[:-1])
+    assert "".join(read_lines(tmp_path / "log", "log")).startswith(LOG_LINE * 2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_one_torn_character_spoils_nothing_else_in_a_log(tmp_path, encoding):
     (tmp_path / "log").write_bytes("café\n".encode(encoding) + b"\xe2\x96\n" + LOG_LINE.encode())
-    assert read_text(tmp_path / "log", "log", legacy=False) == f"café\n\ufffd\n{LOG_LINE}"
+    assert "".join(read_lines(tmp_path / "log", "log")) == f"café\n\ufffd\n{LOG_LINE}"
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_another_build_gets_its_own_spelling_and_its_new_settings_are_named(cli,
     run, _ = swept(*QUICK, family="mainline")
     other = write_fake_server(tmp_path / "ik/llama-server", rules=[DRAFTS])
     found = cli("recheck", run, "--engine", other, "--json").json
-    assert found["verdict"] == "holds" and "spec=suffix" in found["new_settings"]
+    assert found["verdict"] == "holds" and "merge_up_gate" in found["new_settings"]
     assert "command-translated" in [finding["id"] for finding in found["findings"]]
 
 

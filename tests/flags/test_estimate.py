@@ -154,7 +154,7 @@ def test_flags_as_json(cli, planned):
 
 
 def test_both_commands_print_for_people(cli, planned):
-    assert cli("flags", *planned.split()).out.splitlines()[-1].startswith("llama-server -m ")
+    assert "\nllama-server -m " in cli("flags", *planned.split()).out
     text = cli("estimate", *planned.split(), "--watts", 300, "--price-per-kwh", 0.3).out
     assert all(word in text for word in ("Ceiling", "(proposed)", "Break-even", "kWh", "Frees"))
 

@@ -26,7 +26,8 @@ MAY_NAME_AN_ENGINE = {
     "model/info.py",  # and so whose label a file's type number is
     "launch/logs/facts.py",  # telling which engine wrote a log
     "launch/logs/diagnose.py",
-    "check/review.py",  # or which a command was written for
+    "check/review.py",
+    "check/setups/files.py",  # or which a command was written for
     "check/verdicts/file_name.py",
 }
 

@@ -32,7 +32,7 @@ def on_windows(patch, shell):
 
 def drawn(command):
     console = Console(file=io.StringIO())
-    terminal._print_block(CommandLine("Winner", shell_line(command.argv, command.env)), console)
+    terminal.print_block(CommandLine("Winner", shell_line(command.argv, command.env)), console)
     return console.file.getvalue().splitlines()[1:]
 
 

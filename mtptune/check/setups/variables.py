@@ -34,7 +34,7 @@ def _opposite(flag: str) -> str:
 
 def as_flag(flag: str, value: str) -> Words:
     """A switch is true or false. Where it has no opposite, false is simply its absence."""
-    known = lookup(flag, "mainline")
+    known = lookup(flag, of_dialect("mainline").dialect)
     if known.value_count if known else not meanings(_opposite(flag)):
         return (flag, value)
     if value.lower() not in OFF:
