@@ -33,7 +33,7 @@ from tests.support.hub import running_hub
 
 RESULTS = Path(__file__).parent / "results" / "choosing"
 NAME, ENGINE, OUT = sys.argv[1], inspect_engine(sys.argv[2]), Path(sys.argv[3]).absolute()
-MODEL, LIMIT_MIB = sample_model("smollm2-135m"), 500
+MODEL, LIMIT_MIB = sample_model("smollm2-135m"), 420
 QUANTS = (
     "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS IQ4_NL Q4_0"
     " Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0 BF16"

@@ -34,6 +34,7 @@ from mtptune.sweep.strategies.recheck import Recheck
 
 RECHECKS, VERDICT = "rechecks", "recheck.json"
 WINNER = "winner"
+NOTICEABLE_LOSS = 0.15  # what a recheck is meant to catch
 _SWEEP = "Keep the earlier build or file if you can, or run a new sweep."
 
 Verdict = Literal["holds", "lost_gain", "slower", "not_drafting", "not_starting", "unknown"]
@@ -182,4 +183,11 @@ def _judge(plan: Plan, samples: list[Sample], now: Entry) -> tuple[Verdict, list
         return "holds", [Finding("machine-slower", "warning", message, fix)]
     if strategy.speed is None and now.gain_low is None:
         return failed("unknown", "The winner works, but the run has too few timings to compare it with.")
-    return "holds", []
+    return "holds", list(_doubts(strategy))
+
+
+def _doubts(strategy: Recheck) -> Iterator[Finding]:
+    moved = strategy.gain or strategy.speed
+    if moved and (room := 1 - moved.bounds(TAIL)[0]) > NOTICEABLE_LOSS:
+        message = f"The timings were too noisy to rule out a loss of up to {room:.0%}."
+        yield Finding("loss-not-ruled-out", "warning", message, "Repeat it on an idle machine.")
