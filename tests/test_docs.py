@@ -5,18 +5,23 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import pytest
 from typer.main import get_command
 
 from docs import make_reference
+from docs.guide_steps import GUIDES, STEP, commands_of, furnish
 from mtptune.cli import app
+from mtptune.cli.help import EXAMPLES
 from mtptune.sweep.jobs.grid_file import read_grid
 from mtptune.sweep.workloads.prompt_files.reading import read_prompts
+from tests.support.screens import screen_lines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+ALL_PAGES = [*PAGES, *sorted((ROOT / "docs/guides").glob("*.md"))]
 MEASURING = ("sweep", "bench", "ablate")
 
 
@@ -24,8 +29,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def commands(language):
-    lines = [line for page in PAGES for block in blocks(page, language) for line in block.splitlines()]
+def commands(language, pages=PAGES):
+    lines = [line for page in pages for block in blocks(page, language) for line in block.splitlines()]
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("mtptune ")]
 
 
@@ -40,7 +45,7 @@ def test_every_argument_has_help():
     ] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
@@ -57,9 +62,10 @@ def test_the_example_files_can_be_read(tmp_path):
 
 def test_commands_that_cannot_run_here_name_real_options():
     known = dict(make_reference.commands(get_command(app)))
-    for words in commands("text"):
+    examples = [shlex.split(f"{name} {rest}") for name, rest in EXAMPLES.items()]
+    for words in [*commands("text", ALL_PAGES), *examples]:
         command = known.get(" ".join(["mtptune", *words[:2]])) or known.get(f"mtptune {words[0]}")
-        own = words[: words.index("--")] if "--" in words else words
+        own = list(takewhile(lambda word: word not in ("--", "&&"), words))
         spellings = {name for parameter in (command or get_command(app)).params for name in parameter.opts}
         assert {word for word in own if word.startswith("-")} <= spellings, words
 
@@ -77,6 +83,32 @@ def test_the_commands_in_the_docs_run(cli, portable_path, mtp_model, tmp_path, m
         assert outcome.code == 0, (words, outcome.err)
         assert outcome.out or outcome.err, words
     assert len(distinct) > 30
+
+
+def test_the_guides_can_be_followed(cli, server_path, portable_path, mtp_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{server_path.parent}{os.pathsep}{os.environ['PATH']}")
+    furnish(tmp_path, server_path, mtp_model, mtp_model, portable_path.with_name("llama-quantize"))
+    for step in (step for guide in GUIDES for step in STEP.finditer(guide.read_text())):
+        for words in commands_of(step):
+            shorter = {"--budget": "40s", "--tokens": "16"}
+            outcome = cli(*(shorter.get(before, word) for before, word in pairwise(["", *words])))
+            # A model this small is timed so roughly that a recheck may well see a loss.
+            assert outcome.code in ((0, 1) if words[0] == "recheck" else (0,)), (words, outcome.err)
+            assert outcome.out or step["output"] is None, words
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
+def test_each_guide_shows_real_output_that_fits_a_screen(guide):
+    outputs = blocks(guide, "output")
+    assert outputs and all(0 < screen_lines(output) <= 24 for output in outputs)
+
+
+def test_help_gives_each_command_an_example_and_each_option_a_group(cli):
+    for path, _ in make_reference.commands(get_command(app)):
+        text = cli(*path.split()[1:], "--help").out
+        assert f"Example:\n  {path}" in text
+        assert re.findall(r"(?m)^  -[\w-]+", text.partition("Other options:")[2]) in ([], ["  -h"])
 
 
 def test_help_loads_no_heavy_library():

@@ -26,3 +26,4 @@ def test_it_reuses_what_it_has_and_runs_a_real_sweep(
     result = json.loads((tmp_path / "run" / "result.json").read_text())
     assert result["baseline"]["decode_tps"] > 0
     assert " ".join(result["best"]["argv"]) in outcome.out
+    assert "Predicted" in outcome.out and "mtptune estimate" in outcome.out
