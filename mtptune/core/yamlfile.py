@@ -70,7 +70,7 @@ class YamlFile:
 def read_yaml(path: Path, what: str) -> YamlFile:
     """The file as it is. Only if that makes no document is it cleaned, and no further than it needs."""
     text = read_text(path, what, max_bytes=MAX_BYTES)
-    *gentler, cleanest = dict.fromkeys((text, _PASTED.sub("", text), _PASTED.sub("", _plain_indents(text))))
+    *gentler, cleanest = dict.fromkeys((text, _PASTED.sub("", text), _PASTED.sub("", plain_indents(text))))
     for attempt in gentler:
         with suppress(InputError):
             if _is_document(file := parse_yaml(path, what, attempt)):
@@ -117,7 +117,7 @@ def _mistakes_named(path: Path, what: str) -> Iterator[None]:
         raise InputError(f"{path} is not valid YAML ({problem}).", f"Check that it is a {what}.") from error
 
 
-def _plain_indents(text: str) -> str:
+def plain_indents(text: str) -> str:
     """Web pages turn spaces into no-break spaces and editors indent with tabs; YAML takes neither."""
     return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), text.replace("\xa0", " "))
 

@@ -212,6 +212,18 @@ start "two" cmd /c llama-server.exe -m "%~dp0b.gguf" ^
     assert "unresolved-value" in ids(entries["b"])
 
 
+@pytest.mark.parametrize(
+    ("text", "finding"),
+    [
+        ("models:\n\ta:\n\t\tcmd: llama-server -m m.gguf\n", "typographic-characters"),
+        ("[a]\nCtx-Size = 512\n", "preset-key-case"),
+        ('[a]\nm = "m.gguf"\n', "preset-quotes"),
+    ],
+)
+def test_a_slip_that_the_files_own_tool_would_not_forgive_is_named(cli, text, finding):
+    assert finding in ids(cli("check", text, "--json").json)
+
+
 def test_nothing_in_a_file_is_run(check, tmp_path):
     mark = tmp_path / "ran"
     check("c.yaml", f"models:\n  a:\n    cmd: sh -c 'touch {mark}; llama-server -m $(touch {mark})'\n")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -15,8 +15,10 @@ from mtptune.check.review import guess_family
 from mtptune.check.setups import compose, llama_swap, preset, systemd
 from mtptune.check.setups.entry import Entry, Layout, Setups, command_layout
 from mtptune.core.errors import InputError, suggest
+from mtptune.core.findings import Finding
 from mtptune.core.secrets import is_secret
 from mtptune.core.text import read_text
+from mtptune.core.yamlfile import plain_indents
 from mtptune.flags.commands.argv import Flags
 from mtptune.flags.commands.quoting import quote_for
 
@@ -38,9 +40,9 @@ def read_setups(text: str, path: Path | None = None, shell: str | None = None) -
     if re.search(r"(?m)^\s*\[(Service|Container)\]", text) and not text.startswith("#!"):
         found = systemd.read(unfenced, file, environ)
     elif re.search(_KEY.format("cmd"), text):
-        found = llama_swap.read(unfenced, file, environ)
+        found = _read_yaml(llama_swap.read, unfenced, file, environ)
     elif re.search(_KEY.format("services|image"), text):
-        found = compose.read(unfenced, file, environ)
+        found = _read_yaml(compose.read, unfenced, file, environ)
     elif file.suffix.lower() == ".ini" or _is_preset(unfenced):
         found = preset.read(unfenced, file, environ)
     else:
@@ -51,6 +53,21 @@ def read_setups(text: str, path: Path | None = None, shell: str | None = None) -
             "If it starts a script, check that script.",
         )
     return found
+
+
+def _read_yaml(
+    read: Callable[[str, Path, Mapping[str, str]], Setups], text: str, path: Path, environ: Mapping[str, str]
+) -> Setups:
+    try:
+        return read(text, path, environ)
+    except InputError:
+        found = read(plain_indents(text), path, environ)
+    message = "The file has tabs or no-break spaces where YAML takes none, so its own tool will refuse it."
+    warning = Finding("typographic-characters", "warning", message, "They were read as plain spaces.")
+    entries = [
+        replace(entry, layout=Layout()) for entry in found.entries
+    ]  # the places are the cleaned text's
+    return Setups(found.format, entries, [warning, *found.findings])
 
 
 def _is_preset(text: str) -> bool:

@@ -1,7 +1,7 @@
 """A file for `llama-server --models-preset`. The grammar is that of llama.cpp's common/preset.cpp."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +27,7 @@ class _Section:
     end: int
     groups: dict[str, Words] = field(default_factory=dict)  # a switch and its opposite share a key
     places: list[Place] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
 
 def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
@@ -45,6 +46,7 @@ def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
         elif found["key"] and found["key"] not in _ROUTER_KEYS:
             flag, section = _flag(found["key"]), sections[name]
             section.groups[canonical(flag).replace("--no-", "--")] = as_flag(flag, found["value"])
+            section.findings += _slips(found["key"], found["value"], number)
             whole, section.end = whole_lines(text, *found.span()), line_end(text, found.end())
             shown = as_flag(flag, found["value"])[:1] or (flag,)
             section.places.append(Place(canonical(shown[0]), whole, found.span("value"), str))
@@ -60,8 +62,17 @@ def _flag(key: str) -> str:
     return flag_of_variable(key) or next(spelled, f"--{key}")
 
 
+def _slips(key: str, value: str, line: int) -> Iterator[Finding]:
+    if not meanings(_flag(key)) and meanings(_flag(key.lower())):
+        message = f"Line {line}: the router does not know the key {key}, and will not start."
+        yield Finding("preset-key-case", "error", message, f"Write {key.lower()}.")
+    if re.fullmatch(r"""(["']).*\1""", value):
+        message = f"Line {line}: a preset has no quoting, so the quotes are part of the value."
+        yield Finding("preset-quotes", "warning", message, "Remove them.")
+
+
 def _entry(name: str, section: _Section, shared: _Section) -> Entry:
-    groups, findings = shared.groups | section.groups, []
+    groups, findings = shared.groups | section.groups, [*shared.findings, *section.findings]
     if not {"--model", "--hf-repo"} & groups.keys():
         if "/" in name:
             groups = {"--hf-repo": ("--hf-repo", name)} | groups

@@ -115,7 +115,7 @@ class Usage:
         self._open: dict[tuple[str, int, int], _Request] = {}
 
     def feed(self, text: str) -> None:
-        position = 0
+        text, position = text.replace("\xa0", " "), 0
         while event := _EVENT.search(text, position):
             self._read(line_at(text, event.start())[:MAX_LINE])
             position = text.find("\n", event.end()) % (len(text) + 1)
