@@ -73,7 +73,7 @@ def rewrite(folder: Path, path: Path, *, names: list[str], workload: str | None 
     winners, findings = _winners(folder, read_setups(text, path), names, workload)
     changed = []
     for name, winner in winners.items():
-        if winner.entry.verdict == "baseline" and winner.header and winner.header.request.get("baseline"):
+        if winner.entry.verdict == "baseline":
             findings.append(Finding("entry-unchanged", "note", f"{name} stays as it is. {winner.summary}"))
             continue
         try:
@@ -202,6 +202,15 @@ def _caveats(entry: Entry, changed: list[str], winner: Winner) -> list[Finding]:
         if os.path.realpath(shutil.which(runs) or runs) != os.path.realpath(measured.program):
             message = f"{name} runs {runs}, and was measured on {measured.program}."
             findings.append(Finding("measured-elsewhere", "warning", message, "See that it still starts."))
+    if (
+        winner.header
+        and winner.header.kind in ("search", "grid")
+        and not winner.header.request.get("baseline")
+    ):
+        message = f"That gain is over the engine's defaults. The present command of {name} was not timed."
+        findings.append(
+            Finding("entry-not-timed", "warning", message, "`mtptune sweep --from FILE` times it.")
+        )
     if "--ctx-size" in changed:
         message = f"The context of {name} becomes {winner.flags.value('-c')}, at which it was measured."
         findings.append(Finding("context-changed", "warning", message, "Sweep with --set ctx=N for another."))

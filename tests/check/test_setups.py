@@ -224,6 +224,20 @@ def test_a_slip_that_the_files_own_tool_would_not_forgive_is_named(cli, text, fi
     assert finding in ids(cli("check", text, "--json").json)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        """llama-server -m m.gguf --chat-template-kwargs '{"cmd": 1, "image": 2}'""",
+        "  mine:\n    cmd: llama-server -m m.gguf\n",
+        '{"models": {"a": {"cmd": "llama-server -m m.gguf"}}}',
+        "```yaml\nimage: llama.cpp\ncommand: -m m.gguf\n```",
+        "Environment=M=m.gguf\nExecStart=llama-server -m ${M}",
+    ],
+)
+def test_a_part_of_a_file_is_read_and_json_in_a_command_is_no_file(text):
+    assert read_setups(text).entries[0].pasted.command.argv[:3] == ["llama-server", "-m", "m.gguf"]
+
+
 def test_nothing_in_a_file_is_run(check, tmp_path):
     mark = tmp_path / "ran"
     check("c.yaml", f"models:\n  a:\n    cmd: sh -c 'touch {mark}; llama-server -m $(touch {mark})'\n")

@@ -43,7 +43,9 @@ def test_each_kind_of_upgrade_gets_its_verdict_and_nothing_is_overwritten(cli, s
         outcome = cli("recheck", run, "--json")
         assert (outcome.json["verdict"], outcome.code) == (verdict, verdict != "holds")
         assert outcome.json["changes"] == ["the build"] * (verdict != "holds")
-    assert len(list(run.glob("rechecks/*/recheck.json"))) == len(upgrades)
+    write_fake_server(server, rules=[{"when": [], "do": "oom_at_load"}])
+    assert cli("recheck", run, "--json").json["verdict"] == "not_starting", "nor does the baseline"
+    assert len(list(run.glob("rechecks/*/recheck.json"))) == len(upgrades) + 1
     assert all(path.read_bytes() == data for path, data in before.items())
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -37,15 +38,7 @@ def read_setups(text: str, path: Path | None = None, shell: str | None = None) -
     environ = {name: value for name, value in os.environ.items() if not is_secret(name)}
     file = path or Path("server")
     unfenced = re.sub(r"(?m)^```.*", lambda fence: " " * len(fence[0]), text)
-    if re.search(r"(?m)^\s*\[(Service|Container)\]", text) and not text.startswith("#!"):
-        found = systemd.read(unfenced, file, environ)
-    elif re.search(_KEY.format("cmd"), text):
-        found = _read_yaml(llama_swap.read, unfenced, file, environ)
-    elif re.search(_KEY.format("services|image"), text):
-        found = _read_yaml(compose.read, unfenced, file, environ)
-    elif file.suffix.lower() == ".ini" or _is_preset(unfenced):
-        found = preset.read(unfenced, file, environ)
-    else:
+    if text.startswith("#!") or (found := _structured(unfenced, file, environ)) is None:
         return _script(text, path, shell or _SHELLS.get(file.suffix.lower()) or guess_shell(text), environ)
     if not found.entries:
         raise InputError(
@@ -53,6 +46,19 @@ def read_setups(text: str, path: Path | None = None, shell: str | None = None) -
             "If it starts a script, check that script.",
         )
     return found
+
+
+def _structured(text: str, path: Path, environ: Mapping[str, str]) -> Setups | None:
+    if re.search(r"(?m)^\s*(\[(Service|Container)\]|Environment(File)?=)", text):
+        return systemd.read(text, path, environ)
+    for read, top_key, own_key in ((compose.read, "services", "image"), (llama_swap.read, "models", "cmd")):
+        if re.search(rf"""(?m)(^|\A\s*{{\s*)["']?{top_key}["']?\s*:""", text):
+            return _read_yaml(read, text, path, environ)
+        if re.search(_KEY.format(own_key), text):  # a part of such a file, or only JSON in a command
+            with suppress(InputError):
+                if (found := _read_yaml(read, text, path, environ)).entries:
+                    return found
+    return preset.read(text, path, environ) if path.suffix.lower() == ".ini" or _is_preset(text) else None
 
 
 def _read_yaml(

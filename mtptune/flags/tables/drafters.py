@@ -23,7 +23,6 @@ class DrafterKind:
     follows_lookups: bool = False  # every build that chains can put it behind n-grams
     snapshots_state: bool = False  # a recurrent model's state is copied for each position of its drafts
     assumed_acceptance: float = 0.7  # a guess, until a sweep measures it
-    longest_draft: int = 16  # that the search tries; ik's default
 
     @property
     def uses_model(self) -> bool:
@@ -32,7 +31,7 @@ class DrafterKind:
 
 
 def _lookup(name: str, option_flags: Mapping[str, str], listed_as: str = "") -> DrafterKind:
-    return DrafterKind(name, "lookup", option_flags, listed_as, longest_draft=64)  # mainline's default
+    return DrafterKind(name, "lookup", option_flags, listed_as)
 
 
 def _map(name: str) -> DrafterKind:

@@ -67,8 +67,6 @@ class Recheck:
             session.define(
                 CONFIRM, lambda index, c: [Ask(c, prompt) for prompt in sets[index % len(sets)][0]]
             )
-        if self.baseline:
-            session.witness(self.baseline)
         for index in range(MOST_ROUNDS):
             session.launches_left = max(1, FEWEST_ROUNDS - index) * len(self._configs)
             for config in self._configs[:: -1 if index % 2 else 1]:
