@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
 QUICK = ["-m", "not real and not slow", "-n", "auto", "--maxprocesses", "4"]
+# Real engines crawl when they share their cores, so their tests run alone.
+PARTS = [["-m", "not real", "-n", "3", "--dist", "worksteal"], ["-m", "real"]]
 LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
 
 
@@ -49,7 +51,8 @@ def main(args: list[str]) -> int:
         return max(subprocess.call([str(SCRIPTS / tool), *rest], cwd=ROOT) for tool, *rest in LINTERS)
     if task == "test":
         words = [word for arg in args[1:] for word in (QUICK if arg == "--quick" else [arg])]
-        return subprocess.call([str(SCRIPTS / "pytest"), *words], cwd=ROOT)
+        parts = PARTS if set(words) <= {"-q", "-v", "-x"} else [[]]
+        return max(subprocess.call([str(SCRIPTS / "pytest"), *part, *words], cwd=ROOT) for part in parts)
     command = [str(SCRIPTS / "mtptune"), *args]
     if os.name == "posix":
         os.execv(command[0], command)  # so that signals reach mtptune itself

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,11 @@ from tests.support.hub import running_hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+# Under nohup or in the background these are ignored, and the programs that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 CACHE = Path(os.environ.get("MTPTUNE_TEST_CACHE") or user_cache_path("mtptune-tests"))
 SHARED = Path(__file__).parents[2] / "shared"

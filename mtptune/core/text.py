@@ -50,7 +50,7 @@ def read_lines(path: Path, what: str) -> Iterator[str]:
         with io.BufferedReader(io.FileIO(path), MIB) as file:
             text = io.TextIOWrapper(file, _encoding(file.peek(MIB), legacy=False), errors="replace")
             while piece := text.read(MIB):
-                yield piece + text.readline(MIB)
+                yield piece.lstrip("\ufeff") + text.readline(MIB)
     except OSError as error:
         raise _unreadable(path, what, error) from error
 

@@ -50,10 +50,11 @@ def test_each_kind_of_upgrade_gets_its_verdict_and_nothing_is_overwritten(cli, s
 
 
 def test_another_build_gets_its_own_spelling_and_its_new_settings_are_named(cli, swept, tmp_path):
-    run, _ = swept(*QUICK, family="mainline")
+    run, _ = swept(*QUICK, "--set", "repack=off", family="mainline")
     other = write_fake_server(tmp_path / "ik/llama-server", rules=[DRAFTS])
     found = cli("recheck", run, "--engine", other, "--json").json
     assert found["verdict"] == "holds" and "merge_up_gate" in found["new_settings"]
+    assert found["now"]["argv"][0] == str(other) and "--no-repack" not in found["now"]["argv"]
     assert "command-translated" in [finding["id"] for finding in found["findings"]]
 
 

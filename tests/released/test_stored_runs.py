@@ -61,7 +61,7 @@ def test_the_json_report_keeps_its_keys_and_each_stored_result(release, run, roo
 @each("name", lambda release: release.runs)
 def test_the_terminal_and_markdown_reports_name_what_was_measured(release, name, run, root, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    done = run(f"report runs/{name} -o report.md")
+    done = run(f"report runs/{name} -o report.md --details")
     assert done.code == 0, done.err
     folder = root / "runs" / name
     label = stored_result(folder)["best"]["label"] if name in release.finished else rows(folder)[0]["label"]
