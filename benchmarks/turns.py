@@ -26,7 +26,7 @@ from mtptune.sweep.workloads.builtin.sessions import as_plain_text, history
 from mtptune.sweep.workloads.prompt_sets import BuiltIn, SessionShape
 
 RESULTS = Path(__file__).parent / "results" / "turns"
-ROUNDS, TOKENS, DEPTH, BUDGET = 6, 48, 1024, "150s"
+ROUNDS, TOKENS, DEPTH, BUDGET = 4, 48, 1024, "70s"
 NAME, SERVER, OUT = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 MODEL = sample_model("smollm2-135m")
 ARGS = ("-m", str(MODEL), "-c", "4096", "-np", "1")

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import socket
@@ -137,7 +138,11 @@ def caught_mid_trial(worker, host, folder):
     return wait_for(catch)
 
 
-def test_a_lost_worker_loses_no_sample_and_leaves_no_server(cluster, server_path, small_model, tmp_path):
+def test_a_lost_worker_loses_no_sample_and_leaves_no_server(
+    cluster, server_path, portable_path, small_model, tmp_path
+):
+    if server_path == portable_path and not os.environ.get("MTPTUNE_TEST_LARGE"):
+        pytest.skip("it takes minutes on the portable build; set MTPTUNE_TEST_LARGE=1")
     cluster.add(A, B)
     more = ("--engine", server_path, "--grid", write_grid(tmp_path, "ubatch: [64, 128]"))
     args = sweep_args(cluster, small_model, tmp_path, *more, "--set", "spec=none")

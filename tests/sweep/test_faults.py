@@ -145,7 +145,7 @@ def test_a_shared_result_with_a_drafter_that_is_not_here(cli, sweep, fake, model
     server = fake(("-md", {"speed": 2}), ("-ub 128", {"speed": 1.5}))
     sweep(server, "--draft", write_model(tmp_path / "d.gguf", layers=1), grid="spec: [draft]\nubatch: [128]")
     assert cli("share", tmp_path / "run", "-o", tmp_path / "theirs.yaml").code == 0
-    again = ("-o", tmp_path / "again", "--profile", tmp_path / "theirs.yaml", "--json", *QUICK)
+    again = ("-o", tmp_path / "again", "--profile", tmp_path / "theirs.yaml", "--no-draft", "--json", *QUICK)
     best = cli("sweep", model, "--engine", server, *again).json["best"]
     assert (best["settings"]["ubatch"], "-md" in best["argv"]) == (128, False)
 

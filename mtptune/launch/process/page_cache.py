@@ -47,10 +47,15 @@ def _by_reading(descriptor: int, size_bytes: int) -> float | None:
     """A read that may not wait succeeds only on a cached page. A miss fetches that one page."""
     if sys.platform != "linux" or not size_bytes:
         return None
+    import resource  # Windows has none
+
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     offsets = range(0, size_bytes, max(mmap.PAGESIZE, size_bytes // _PROBES))
     hits = 0
     for offset in offsets:
+        blocks = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
         with suppress(BlockingIOError):
-            hits += os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+            os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+            # A fast disk can deliver a missing page before the read gives up on it.
+            hits += resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == blocks
     return hits / len(offsets)
