@@ -74,9 +74,9 @@ def test_a_draft_model_drafts_what_its_guesses_say(server_path, small_model, med
     dialect, guesses = inspect_engine(server_path).caps.traits, Guesses(guessed.is_right, guessed.sureness)
     (tally,) = replay(Settings(**values), dialect, [recording], [guesses])
     assert 0 < real.accepted < real.drafted
-    # ik does not send its last draft, so the replay of its recording can stop one draft short.
+    # ik does not send its last draft, and the last of those tokens may be a guess or the model's own.
     unsent = real.tokens - len(recording.answer)
-    assert (tally.drafted, tally.accepted + unsent) == (real.drafted, real.accepted)
+    assert tally.drafted == real.drafted and real.accepted - tally.accepted in (max(0, unsent - 1), unsent)
 
 
 def test_tokens_that_are_part_of_a_character_are_recorded_and_guessed(server_path, small_model, tmp_path):
