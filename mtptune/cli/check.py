@@ -64,14 +64,14 @@ def command(
 
 
 def _read_command(text: str | None, file: Path | None) -> str | None:
-    from mtptune.check.setups.files import MAX_BYTES
+    from mtptune.check.setups.files import MAX_BYTES, setup_text
     from mtptune.core.errors import InputError
-    from mtptune.core.text import decode, read_text
+    from mtptune.core.text import decode
 
     if file and text is not None:
         raise InputError("There is both a command and --file.", "Give one of the two.")
     if file and str(file) != "-":
-        return read_text(file, "command file", max_bytes=MAX_BYTES)
+        return setup_text(file)
     if not file and text != "-":
         return text
     data = sys.stdin.buffer.read(MAX_BYTES + 1)

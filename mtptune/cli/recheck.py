@@ -43,7 +43,6 @@ def command(
 
 def _print(found: "Rechecked") -> None:
     from mtptune.cli.output import out, print_findings, print_line
-    from mtptune.flags.commands.command import Command
     from mtptune.flags.commands.quoting import for_this_shell
     from mtptune.report import wording as say
     from mtptune.report.widgets import table
@@ -68,5 +67,5 @@ def _print(found: "Rechecked") -> None:
     print_findings(found.findings)
     if now.argv != then.argv and found.verdict != "not_starting":
         print_line("The command, as it is now written:", style="bold")
-        print_line(for_this_shell(Command(now.argv[0], tuple(now.argv[1:]), env=now.env)), style="cyan")
+        print_line(for_this_shell(now.command), style="cyan")
     print_line(f"Its samples and logs are in {found.folder}", style="dim")

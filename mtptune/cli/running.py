@@ -158,7 +158,7 @@ def _repeat_answer(best: Entry) -> None:
     """The report leads with it, but is longer than a screen."""
     changes = " and ".join(output_changes(best.argv))
     print_line(f"The command to run{changes and f', whose output is changed by {changes}'}:", style="bold")
-    print_line(for_this_shell(Command(best.argv[0], tuple(best.argv[1:]), env=best.env)), style="cyan")
+    print_line(for_this_shell(best.command), style="cyan")
 
 
 def signals_interrupt() -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.deploy.winner import MODEL_FLAGS, Winner, engine_record, read_winner
+from mtptune.deploy.winner import MODEL_FLAGS, Winner, engine_record, read_winner, versions_then_and_now
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.cards import card_variables
 from mtptune.flags.commands.argv import Flags, joined, split_flags
@@ -120,10 +120,7 @@ def _build_change(winner: Winner, engine: Engine) -> list[Finding]:
     before = engine_record(winner.header, winner.entry)
     if before.get("fingerprint") in (None, engine.fingerprint):
         return []
-    then, now = (
-        f"{each.get('dialect')} {each.get('version') or ''}".strip() for each in (before, engine.identity())
-    )
-    return [_changed("build-changed", "The build", f" ({then} then, {now} now)" if then != now else "")]
+    return [_changed("build-changed", "The build", versions_then_and_now(before, engine.identity()))]
 
 
 def _model_changes(winner: Winner, flags: Flags) -> list[Finding]:

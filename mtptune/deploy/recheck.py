@@ -13,7 +13,14 @@ from mtptune.core.errors import InputError
 from mtptune.core.files import write_atomic
 from mtptune.core.findings import Finding, gravest_first
 from mtptune.core.progress import Progress
-from mtptune.deploy.winner import Winner, engine_record, finished, read_winner, winner_from
+from mtptune.deploy.winner import (
+    Winner,
+    engine_record,
+    finished,
+    read_winner,
+    versions_then_and_now,
+    winner_from,
+)
 from mtptune.flags.commands.argv import Flags, joined
 from mtptune.flags.offers import offers
 from mtptune.launch.builds.registry import find_engine
@@ -113,8 +120,7 @@ def _today(old: Winner, model: Path | None) -> Typed:
 def _changes(then: Header, now: Header, winner: Winner, typed: Typed) -> Iterator[str]:
     old, new = engine_record(then, winner.entry), typed.engine.identity()
     if old.get("fingerprint") != new["fingerprint"]:
-        was, became = (f"{each.get('dialect')} {each.get('version') or ''}".strip() for each in (old, new))
-        yield f"the build ({was} then, {became} now)" if was != became else "the build"
+        yield f"the build{versions_then_and_now(old, new)}"
     known = {file.get("fingerprint") for file in then.models}
     yield from (f"the {f['role']} file {f['path']}" for f in now.models if f["fingerprint"] not in known)
     was, became = (

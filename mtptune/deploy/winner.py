@@ -1,6 +1,7 @@
 """The command that a finished run recommends, ready to be exported or launched."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,12 @@ def engine_record(header: Header | None, entry: Entry) -> dict[str, Any]:
     by_path = (each for each in engines if each.get("path") in entry.argv)
     by_name = (each for each in engines if each.get("name") == entry.engine)
     return next(by_path, None) or next(by_name, {})
+
+
+def versions_then_and_now(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Of two builds' records, in brackets after a space; empty where they read the same."""
+    old, new = (f"{each.get('dialect')} {each.get('version') or ''}".strip() for each in (then, now))
+    return f" ({old} then, {new} now)" if old != new else ""
 
 
 def read_winner(run: Run, workload: str | None = None, *, program: str | None = None) -> Winner:

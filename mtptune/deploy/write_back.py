@@ -11,15 +11,15 @@ from pathlib import Path
 
 from mtptune.check.review import review
 from mtptune.check.setups.entry import Entry, Setups
-from mtptune.check.setups.files import MAX_BYTES, family_of, only, read_setups
+from mtptune.check.setups.files import family_of, only, read_setups, setup_text
 from mtptune.check.setups.variables import as_started
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import write_atomic, writing
 from mtptune.core.findings import Finding
-from mtptune.core.text import encode_like, read_text
+from mtptune.core.text import encode_like
 from mtptune.deploy.edits import Uses, differing, edited, uses_of
 from mtptune.deploy.winner import Winner, read_winner
-from mtptune.flags.commands.argv import Flags, split_flags
+from mtptune.flags.commands.argv import Flags, joined, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.roles import is_about_speed
 from mtptune.flags.setup import Setup
@@ -63,7 +63,7 @@ class Rewrite:
 
 
 def rewrite(folder: Path, path: Path, *, names: list[str], workload: str | None = None) -> Rewrite:
-    before = text = read_text(path, "command file", max_bytes=MAX_BYTES)
+    before = text = setup_text(path)
     original = path.read_bytes()
     if encode_like(original, before) != original:
         raise InputError(
@@ -134,13 +134,13 @@ def _with_winner(text: str, path: Path, name: str, winner: Winner) -> tuple[str,
         _wanted(first, present, winner),
         () if first.pasted.command.prefix or first.pasted.container else winner.command.prefix,
     )
-    entry, stuck = first, differing(wanted, present)
+    entry = first
     for _ in range(_ATTEMPTS):
         new = edited(text, entry.layout, present, _as_seen_by(entry, wanted), prefix)
         after, now, rest = read(new)
         stuck = _not_harmless(differing(wanted, now), now, wanted, winner)
         if not stuck and rest == others:
-            return new, _caveats(after, differing(now, read(text)[1]), winner)
+            return new, _caveats(after, differing(now, present), winner)
         if not entry.layout.unshared:
             break
         text = entry.layout.unshared(stuck)
@@ -182,7 +182,7 @@ def _as_seen_by(entry: Entry, wanted: Uses) -> Uses:
 
 def _not_harmless(flags: list[str], now: Uses, wanted: Uses, winner: Winner) -> list[str]:
     """A shared flag that the winner lacks may stay, if it changes nothing."""
-    command = replace(winner.command, args=tuple(w for uses in now.values() for use in uses for w in use))
+    command = replace(winner.command, args=joined(use for uses in now.values() for use in uses))
     setup = Setup(winner.caps, machine=winner.header.profile if winner.header else None)
     idle = uses_of(one.words for one in review(command, setup).flags if one.verdict in ("inert", "default"))
     return [flag for flag in flags if flag in wanted or flag not in idle]

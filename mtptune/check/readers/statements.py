@@ -104,7 +104,9 @@ class Script:
         prefix, dropped, words = _split_front(_after_start(words) if self.shell == "cmd" else words, env)
         if not words or self.depth > _DEEPEST:
             return
-        inner = replace(self, exported=env, variables=self.variables | _known(env), depth=self.depth + 1)
+        inner = replace(
+            self, exported=env, variables=self.variables | known_values(env), depth=self.depth + 1
+        )
         if contained := read_docker_run(words, inner.variables, Path(self.folder or ".")):
             self.read_container(contained, statement)
         elif nested := _shell_call(words):
@@ -120,7 +122,7 @@ class Script:
         replace(
             self,
             shell="posix",
-            variables=_known(contained.env),
+            variables=known_values(contained.env),
             exported=dict(contained.env),
             raises_memlock=contained.raises_memlock,
             folder=contained.workdir,
@@ -154,7 +156,7 @@ class Script:
         self.ranked.append((rank, Pasted(command, tuple(findings), unresolved, *around)))
 
 
-def _known(env: Mapping[str, Word]) -> dict[str, str]:
+def known_values(env: Mapping[str, Word]) -> dict[str, str]:
     return {name: word.text for name, word in env.items() if not word.unresolved}
 
 

@@ -28,8 +28,12 @@ _SHELLS = {".bat": "cmd", ".cmd": "cmd", ".ps1": "powershell", ".sh": "posix"}
 _KEY = r"""(?m)(?:^|[{{,])[ \t]*["']?(?:{})["']?[ \t]*:(?:\s|$)"""
 
 
+def setup_text(path: Path) -> str:
+    return read_text(path, "command file", max_bytes=MAX_BYTES)
+
+
 def read_setup_file(path: Path) -> Setups:
-    return read_setups(read_text(path, "command file", max_bytes=MAX_BYTES), path)
+    return read_setups(setup_text(path), path)
 
 
 def read_setups(text: str, path: Path | None = None, shell: str | None = None) -> Setups:

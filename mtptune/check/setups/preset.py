@@ -45,11 +45,12 @@ def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
             sections[name] = _Section(found.end())  # a repeated section starts anew
         elif found["key"] and found["key"] not in _ROUTER_KEYS:
             flag, section = _flag(found["key"]), sections[name]
-            section.groups[canonical(flag).replace("--no-", "--")] = as_flag(flag, found["value"])
+            section.groups[canonical(flag).replace("--no-", "--")] = group = as_flag(flag, found["value"])
             section.findings += _slips(found["key"], found["value"], number)
             whole, section.end = whole_lines(text, *found.span()), line_end(text, found.end())
-            shown = as_flag(flag, found["value"])[:1] or (flag,)
-            section.places.append(Place(canonical(shown[0]), whole, found.span("value"), str))
+            section.places.append(
+                Place(canonical(group[0] if group else flag), whole, found.span("value"), str)
+            )
     shared = sections.pop(_SHARED, _Section(0))
     if not sections["default"].groups:
         del sections["default"]

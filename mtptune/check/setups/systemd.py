@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mtptune.check.readers.containers import Contained, assignments, read_env_file, take_option
 from mtptune.check.readers.lexer import Word
-from mtptune.check.readers.statements import Script
+from mtptune.check.readers.statements import Script, known_values
 from mtptune.check.setups.entry import Entry, Layout, Setups, Span, command_layout
 from mtptune.core.findings import Finding
 from mtptune.core.text import MIB, read_text
@@ -52,7 +52,7 @@ def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
     for file in words("EnvironmentFile"):
         optional = file.text.startswith("-")
         env |= read_env_file(path.parent / file.text.removeprefix("-"), [] if optional else findings)
-    variables = {"HOME": specifiers["h"]} | {name: w.text for name, w in env.items() if not w.unresolved}
+    variables = {"HOME": specifiers["h"]} | known_values(env)
     script = Script("posix", variables, env, findings=tuple(findings))
     script.raises_memlock = [word.text for word in words("LimitMEMLOCK")[-1:]] == ["infinity"]
     for folder in words("WorkingDirectory")[-1:]:

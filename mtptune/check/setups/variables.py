@@ -8,9 +8,11 @@ from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.tables.catalogue import canonical, lookup, meanings
-from mtptune.flags.tables.dialects import OFF
+from mtptune.flags.tables.dialects import DIALECTS, OFF
 
 PREFIX = "LLAMA_ARG_"
+# The newest dialect that has a variable for every flag, and so says which of them are switches.
+_READS_ALL = [name for name, row in DIALECTS.items() if row.reads_variables is None][-1]
 # Any other is named after its long flag.
 _IRREGULAR = {
     "BATCH": "--batch-size", "UBATCH": "--ubatch-size", "N_PARALLEL": "--parallel", "MODEL_ALIAS": "--alias",
@@ -34,7 +36,7 @@ def _opposite(flag: str) -> str:
 
 def as_flag(flag: str, value: str) -> Words:
     """A switch is true or false. Where it has no opposite, false is simply its absence."""
-    known = lookup(flag, of_dialect("mainline").dialect)
+    known = lookup(flag, _READS_ALL)
     if known.value_count if known else not meanings(_opposite(flag)):
         return (flag, value)
     if value.lower() not in OFF:

@@ -11,7 +11,7 @@ from typing import Any
 from mtptune.core.text import MIB
 from mtptune.flags.tables.dialects import OFF, ON
 from mtptune.launch.logs.faults import first_fault
-from mtptune.launch.logs.text import DECIMAL, INTEGER, clean, line_at, number
+from mtptune.launch.logs.text import DECIMAL, INTEGER, clean, line_with, number
 
 Facts = dict[str, Any]
 
@@ -125,11 +125,6 @@ def _says(text: str, pattern: str) -> bool | None:
     return True if re.search(pattern, text) else None
 
 
-def _line(text: str, pattern: str) -> str | None:
-    match = re.search(pattern, text)
-    return line_at(text, match.start()) if match else None
-
-
 def _switch(word: str | None) -> bool | None:
     return True if word in ON else False if word in OFF else None
 
@@ -157,7 +152,7 @@ def _sections(text: str, pattern: str) -> list[str]:
 
 
 def _build(text: str) -> Facts:
-    features = _line(text, r"system_info[^\n]{0,600}\| ?(?:CPU ?:|\w+ = [01])")
+    features = line_with(text, r"system_info[^\n]{0,600}\| ?(?:CPU ?:|\w+ = [01])")
     threads = _setting(text, "n_threads")
     batch_threads = _setting(text, "n_threads_batch")
     mainline = re.search(_MAINLINE, text) and not re.search(r"fused_moe|\bINFO \[", text)
@@ -196,8 +191,10 @@ def _devices(whole: str, run: str) -> Facts:
         "gpus": count,
         "devices": _device_names(devices, models),
         "gpu_support": True if count else False if unsupported else None,
-        "gpu_init_error": _line(whole, r"failed to initialize (?:CUDA|ROCm)"),
-        "unknown_device": _first(_line(run, "backend not available") or "", r"(\S+) backend not available"),
+        "gpu_init_error": line_with(whole, r"failed to initialize (?:CUDA|ROCm)"),
+        "unknown_device": _first(
+            line_with(run, "backend not available") or "", r"(\S+) backend not available"
+        ),
     }
 
 
@@ -232,7 +229,7 @@ def _weights(text: str) -> Facts:
         "repacked_tensors": repacked,
         "repack": True if repacked or in_repack_buffer else False if finished else None,
         "merged_layers": len(re.findall(r"merging up/gate in layer", target)) if finished else None,
-        "merge_refused": _line(target, r"not merging because"),
+        "merge_refused": line_with(target, r"not merging because"),
     }
 
 
@@ -306,7 +303,7 @@ def _speculation(text: str) -> Facts:
     stages = stage_totals(text)
     started = re.findall(r"adding speculative implementation '([\w-]+)'", text)
     kinds = list(dict.fromkeys(started or stages)) or (["mtp"] if "MTP context ready" in text else [])
-    lost = _line(
+    lost = line_with(
         text,
         r"removing the MTP stage|speculative decoding not supported|model has 0 NextN layers"
         r"|failed to initialize speculative decoding|speculative decoding is not supported by multimodal",

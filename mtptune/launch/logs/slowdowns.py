@@ -8,7 +8,7 @@ from mtptune.core.findings import Finding, Severity
 from mtptune.core.units import size_text
 from mtptune.launch.logs.diagnose import ENOUGH_DRAFTS, FAULTY_ACCEPTANCE
 from mtptune.launch.logs.facts import Facts, drafts, weights_mib
-from mtptune.launch.logs.text import INTEGER, line_at, quoted
+from mtptune.launch.logs.text import INTEGER, line_at, line_with, quoted
 from mtptune.launch.logs.usage import Usage, Use
 
 _SPLITS_PER_GPU = 4  # a graph that stays on its cards has one or two for each
@@ -42,39 +42,37 @@ def with_slowdowns(findings: Iterable[Finding], text: str, facts: Facts, usage: 
         found += (replace(one, message=whose + one.message) for one in (*_rereading(use), *_rejections(use)))
     for finding in findings:
         if not (finding.id == "fit-failed" and _NO_DEVICE in text):
-            line = _line(text, _SHOWN_BY.get(finding.id, "(?!)"))
+            line = line_with(text, _SHOWN_BY.get(finding.id, "(?!)"))
             found.append(replace(finding, message=_quoting(finding.message, line)))
     return found
 
 
-def _line(text: str, pattern: str) -> str:
-    return line_at(text, match.start()) if (match := re.search(pattern, text)) else ""
-
-
-def _quoting(message: str, line: str) -> str:
+def _quoting(message: str, line: str | None) -> str:
     return f'{message} The log says: "{quoted(line)}".' if line else message
 
 
-def _found(name: str, message: str, line: str, fix: str, severity: Severity = "warning") -> Finding:
+def _found(name: str, message: str, line: str | None, fix: str, severity: Severity = "warning") -> Finding:
     return Finding(name, severity, _quoting(message, line), fix)
 
 
 def _gpu_unused(text: str, facts: Facts) -> Iterator[Finding]:
     done, layers = facts["layers_offloaded"] or (0, 0)
-    line, (ram, vram) = _line(text, r"offloaded \d+/\d+ layers"), weights_mib(facts)
+    line, (ram, vram) = line_with(text, r"offloaded \d+/\d+ layers"), weights_mib(facts)
     if facts["gpu_support"] is False or facts["gpu_init_error"]:
         return
     if _NO_DEVICE in text:
         message = "The engine found no GPU, so the model runs on the CPU alone, and it may not fit in RAM."
-        yield _found("no-gpu-in-use", message, _line(text, _NO_DEVICE), _USE_GPU)
+        yield _found("no-gpu-in-use", message, line_with(text, _NO_DEVICE), _USE_GPU)
     elif done and ram and not vram and not facts["gpus"]:
         message = "Layers count as offloaded, yet the engine found no GPU: the model runs on the CPU alone."
-        yield _found("no-gpu-in-use", message, _line(text, r"tensors: \S+ (model )?buffer size"), _USE_GPU)
+        yield _found(
+            "no-gpu-in-use", message, line_with(text, r"tensors: \S+ (model )?buffer size"), _USE_GPU
+        )
     elif facts["gpus"] and done < layers:
         message = f"{layers - done} of the {layers} layers stay on the CPU, although there is a GPU."
         fix = "Raise -ngl; `mtptune flags` shows how many fit. With experts, prefer -ngl 999 and --n-cpu-moe."
         yield _found("layers-on-cpu", message if done else f"No layer is offloaded: {message}", line, fix)
-    elif facts["gpus"] == 0 and (line := _line(text, r"using device CPU|- CPU ?:|tensors: CPU")):
+    elif facts["gpus"] == 0 and (line := line_with(text, r"using device CPU|- CPU ?:|tensors: CPU")):
         message = "The engine found no GPU, so the model runs on the CPU alone."
         yield _found("no-gpu-in-use", message, line, _USE_GPU, "note")
 
@@ -85,7 +83,7 @@ def _attention(text: str, facts: Facts) -> Iterator[Finding]:
     splits = re.search(rf"graph splits = {INTEGER}", text)
     if done != layers or not vram:
         return
-    if line := _line(text, r"\b(CPU|\w+_Host) KV buffer size = (?!0[.,]00)"):
+    if line := line_with(text, r"\b(CPU|\w+_Host) KV buffer size = (?!0[.,]00)"):
         message = "Every layer is on the GPU but the KV cache is in RAM, so attention runs on the CPU."
         yield _found("attention-on-cpu", message, line, "Drop -nkvo, and lower the context if VRAM is short.")
     elif (
@@ -110,7 +108,7 @@ def _head_unused(text: str, facts: Facts) -> Iterator[Finding]:
     if facts["nextn_layers"] and is_off:
         message = "The model has an MTP head, and drafting is off: nothing was drafted."
         fix = "`mtptune flags` writes the flags that turn it on, and `mtptune sweep` measures the gain."
-        yield _found("mtp-unused", message, _line(text, "nextn_predict_layers"), fix)
+        yield _found("mtp-unused", message, line_with(text, "nextn_predict_layers"), fix)
 
 
 def _rereading(use: Use) -> Iterator[Finding]:

@@ -50,6 +50,11 @@ def line_at(text: str, position: int) -> str:
     return text[text.rfind("\n", 0, position) + 1 : end if end >= 0 else None]
 
 
+def line_with(text: str, pattern: str) -> str | None:
+    match = re.search(pattern, text)
+    return line_at(text, match.start()) if match else None
+
+
 def _unwrapped(lines: list[str]) -> list[str]:
     """A console that wraps leaves many different lines of exactly its width, and hardly any longer."""
     widths = Counter(len(line) for line in set(lines) if 79 <= len(line) <= 300)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from mtptune.core.findings import Finding
+from mtptune.flags.commands.command import Command
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.samples.stats import Estimate
 
@@ -66,6 +67,11 @@ class Entry(Speeds, Gain):
     settings: dict[str, Any] = {}
     verdict: str  # baseline, faster, slower, no_difference, unconfirmed or failed
     rounds: int = 0
+
+    @property
+    def command(self) -> Command:
+        """For showing: numactl, if there is one, stands as the program."""
+        return Command(self.argv[0], tuple(self.argv[1:]), env=self.env)
 
 
 class AtDepth(Entry):
