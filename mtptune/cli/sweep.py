@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -140,6 +139,7 @@ def command(
         crowds=parse_counts(concurrency) if concurrency else (),
         compare_drafter=compare_drafter,
         allows_loss=allow_loss,
+        no_draft=no_draft,
         max_kld=max_kld,
         cache_types=parse_cache_types(cache_types),
     )
@@ -148,7 +148,6 @@ def command(
             "--entry needs --from, which works on this machine only.", "Give --from FILE, and no --scheduler."
         )
     if from_:
-        asked = replace(asked, finds_drafters=not no_draft)
         sweep_entries(
             from_,
             entries or [],
@@ -161,7 +160,7 @@ def command(
             details=details,
         )
     elif scheduler is None:
-        asked = asked if no_draft else asked.in_folder(out)
+        asked = asked.in_folder(out)
         carry_out(
             downloaded(lambda: prepare_sweep(asked, request), out, dry_run=dry_run, agreed=yes),
             out,

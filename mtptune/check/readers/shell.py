@@ -59,11 +59,7 @@ def guess_shell(text: str) -> str:
 
 def read_pasted(text: str, shell: str = "posix", environ: Mapping[str, str] | None = None) -> Pasted:
     """The last engine command in `text`."""
-    *others, chosen = read_script(text, shell, environ)
-    note = Finding(
-        "several-commands", "note", f"The text holds {len(others) + 1} commands; the last was read."
-    )
-    return replace(chosen, findings=(*chosen.findings, note)) if others else chosen
+    return read_script(text, shell, environ)[-1]
 
 
 def read_script(text: str, shell: str = "posix", environ: Mapping[str, str] | None = None) -> list[Pasted]:

@@ -53,7 +53,7 @@ class EntrySweep:
         command, findings = self._baseline()
         options = replace(self.options, baseline=str(command), shell="posix")
         request = replace(self.request, limits=replace(self.request.limits, budget_s=max(1, int(share_s))))
-        job = prepare_sweep(options.in_folder(self.folder) if options.finds_drafters else options, request)
+        job = prepare_sweep(options.in_folder(self.folder), request)
         return replace(job, findings=[*findings, *job.findings])
 
     def _baseline(self) -> tuple[Command, list[Finding]]:

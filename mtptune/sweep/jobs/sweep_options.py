@@ -32,7 +32,8 @@ class SweepOptions:
     cache_types: Sequence[str] = ()
     allows_loss: bool = False
     max_kld: float | None = None
-    finds_drafters: bool = False  # where none is named
+    no_draft: bool = False
+    finds_drafters: bool = False  # decided by `in_folder`
 
     def __post_init__(self) -> None:
         check_max_kld(self.max_kld)
@@ -64,13 +65,13 @@ class SweepOptions:
 
     def in_folder(self, folder: Path | None) -> "SweepOptions":
         """A plain search looks for drafters. One that resumes keeps those that it began with."""
-        if self.drafts or self.kind != "search" or self.fixed.spec:
-            return replace(self, finds_drafters=False)
+        if self.drafts or self.no_draft or self.kind != "search" or self.fixed.spec:
+            return self
         if not (folder and (folder / HEADER).is_file()):
             return replace(self, finds_drafters=True)
         header = read_record(folder / HEADER, Header)
         found = [Path(one["path"]) for one in header.models if one.get("role") == "draft"]
-        return replace(self, drafts=found if header.has_found_drafts else (), finds_drafters=False)
+        return replace(self, drafts=found if header.has_found_drafts else ())
 
     @property
     def kind(self) -> Kind:
