@@ -60,6 +60,8 @@ class Ask:
     max_tokens: int | None = None  # if not the run's
     records: bool = False  # keep the answer's tokens
     times_passes: bool = False  # afterwards
+    # A further recording: made only if the server gives tokens, and the trial has taken less than this.
+    until_s: float | None = None
     recorded: Trace | None = field(default=None, compare=False)  # instead of answering, guess at this answer
 
 

@@ -4,6 +4,7 @@ A first failure is stored as a mishap. The witness, a configuration that has wor
 control, and the trial after it. Only a second failure, with the control working in between, counts.
 """
 
+import math
 import threading
 import time
 from collections import defaultdict
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from operator import attrgetter
 from typing import Protocol
 
@@ -102,13 +104,13 @@ class Launcher:
             batch.share_out(self._where)
 
     def launch(
-        self, trial: Trial, host: str | None, runner: Runner, orders: Orders, in_time: Callable[[], bool]
+        self, trial: Trial, host: str | None, runner: Runner, orders: Orders, goes_on: Callable[[], bool]
     ) -> None:
         stored = self.stored[trial.key]
         has_failed = any(sample.is_mishap and sample.reason != SLEPT for sample in stored)
         if has_failed and orders.witness:
             self._control(trial, orders.witness, host, runner, orders)
-        self._run(trial, trial, host, runner, orders, in_time, is_final=has_failed and bool(orders.witness))
+        self._run(trial, trial, host, runner, orders, goes_on, is_final=has_failed and bool(orders.witness))
 
     def _control(
         self, trial: Trial, witness: Config, host: str | None, runner: Runner, orders: Orders
@@ -131,7 +133,7 @@ class Launcher:
         host: str | None,
         runner: Runner,
         orders: Orders,
-        in_time: Callable[[], bool],
+        goes_on: Callable[[], bool],
         *,
         is_final: bool,
     ) -> None:
@@ -139,7 +141,7 @@ class Launcher:
             if sample.status == "failed" and not is_final:
                 sample = sample.model_copy(update={"status": "void"})
             self.store(stored_with, sample, number, host)
-            return in_time()
+            return goes_on()
 
         with self._lock:
             orders.announce(trial, self._launch + 1, host)
@@ -158,12 +160,13 @@ class _Batch:
         return [heat for heat in self.heats if not self._is_whole(heat)]
 
     def run(self, heat: Heat, host: str | None, runner: Runner) -> None:
-        def in_time() -> bool:
-            return self._spent_s() < self.orders.left_s
+        def goes_on(trial: Trial) -> bool:
+            return self._spent_s() < self.orders.left_s and bool(self._lacking(trial, host))
 
         for trial in heat:
-            while (asks := self._lacking(trial, host)) and in_time():
-                self.launcher.launch(replace(trial, asks=asks), host, runner, self.orders, in_time)
+            while goes_on(trial):
+                rest = replace(trial, asks=self._lacking(trial, host))
+                self.launcher.launch(rest, host, runner, self.orders, partial(goes_on, trial))
                 last = self.launcher.stored[trial.key][-1]
                 if not last.is_mishap or not (self.orders.witness or last.reason == SLEPT):
                     break
@@ -205,12 +208,15 @@ class _Batch:
         answers = self._answers(trial)
         if any(sample.status in ("failed", "skipped") for sample in answers):
             return ()
-        done = {
-            (sample.config, sample.prompt)
-            for sample in answers
-            if sample.host == host and not sample.is_mishap
-        }
-        return tuple(ask for ask in trial.asks if (ask.config.id, ask.prompt.id) not in done)
+        sound = [sample for sample in answers if sample.host == host and not sample.is_mishap]
+        done = {(sample.config, sample.prompt) for sample in sound}
+        gives_no_tokens = any(s.tokens for s in sound) and not any(s.trace for s in sound)
+        taken_s = math.inf if gives_no_tokens else sum(known(sound, "seconds"))
+        return tuple(
+            ask
+            for ask in trial.asks
+            if (ask.config.id, ask.prompt.id) not in done and (ask.until_s is None or taken_s < ask.until_s)
+        )
 
     def _is_whole(self, heat: Heat) -> bool:
         hosts = {sample.host for trial in heat for sample in self._answers(trial)}

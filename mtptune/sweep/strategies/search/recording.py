@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from mtptune.flags.predict.placement import drafter_of
 from mtptune.flags.tables.drafters import DRAFT, kind_of_file
@@ -17,11 +18,11 @@ from mtptune.sweep.strategies.search.drafting_space import drafter_names
 from mtptune.sweep.strategies.search.settings_model import ANSWER_TOKENS
 from mtptune.sweep.workloads.prompt import Prompt
 
-SETS_BY_BUDGET_S = (
-    (600, 1),
-    (4 * 3600, 2),
-    (math.inf, 3),
-)  # how many launches' prompts are recorded; a guess
+# How many launches' prompts are recorded, whatever they take; a guess.
+SETS_BY_BUDGET_S = ((600, 1), (4 * 3600, 2), (math.inf, 3))
+# Of each workload, where time allows. Fewer fit the pick to their own luck: see benchmarks/recorded.py.
+ENOUGH_PROMPTS = 8
+RECORDING_SHARE = 0.15  # of the budget; a guess
 
 
 def define_stages(session: Session) -> None:
@@ -38,11 +39,14 @@ def define_stages(session: Session) -> None:
 
     def to_record(_: int, config: Config) -> list[Ask]:
         first, *others = (session.prompts(RECORD, number) for number in range(sets))
-        later = dict.fromkeys(prompt for own in others for prompt in own if prompt not in first)
-        # The first set comes first, as in the launches that will be compared with its replay.
-        return timing_passes([Ask(config, p, records=True) for p in first]) + [
-            Ask(config, p, records=True) for p in later
+        asks = {prompt: Ask(config, prompt, records=True) for prompt in chain(first, *others)}
+        until_s = RECORDING_SHARE * session.first_budget_s
+        spare = [
+            Ask(config, p, records=True, until_s=until_s) for p in _spare_prompts(session) if p not in asks
         ]
+        # The first set comes first, as in the launches that will be compared with its replay.
+        needed = list(asks.values())
+        return [*timing_passes(needed[: len(first)]), *needed[len(first) :], *spare]
 
     session.define(RECORD, to_record)
     session.define(
@@ -51,6 +55,15 @@ def define_stages(session: Session) -> None:
     session.define(
         SPECULATION, lambda _, config: [Ask(config, prompt) for prompt in session.prompts(RECORD, 0)]
     )
+
+
+def _spare_prompts(session: Session) -> list[Prompt]:
+    """None stands in for one that is set aside, since that would take another launch."""
+    workloads = session.workloads
+    each = len(workloads.prompts(0, fresh=False)) / len(workloads.names)
+    sets = range(min(workloads.distinct_sets, math.ceil(ENOUGH_PROMPTS / each)))
+    every = dict.fromkeys(chain.from_iterable(workloads.prompts(number, fresh=False) for number in sets))
+    return [prompt for prompt in every if prompt.id not in session.set_aside]
 
 
 def launch_s(session: Session, baseline: Config) -> float:
