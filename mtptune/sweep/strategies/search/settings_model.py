@@ -8,10 +8,10 @@ settings and speculation meet.
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import repeat
+from itertools import compress, repeat
 from statistics import fmean
 
 import numpy as np
@@ -36,6 +36,7 @@ HANDICAP = 0.3  # of its spread: an option is likelier to hurt, since the propos
 PROMPT_WEIGHT = 0.15  # of prompt speed, in choosing what to try when decoding is the objective; a guess
 CAUTION = 0.5  # deviations by which an option must lead the proposal; a guess
 CLEAR = 2  # and by which a step must help for the next to be tried
+DOUBT = 0.1  # the spread of a prompt-side option's effect on decoding, should it have one; a guess
 NO_LOSS = 0.005  # in logarithms
 CLEAR_PROMPT_GAIN = 0.03  # in logarithms; less is not worth leaving the proposal for
 MOST_DESIGNS = 300  # that are weighed for each launch
@@ -97,10 +98,12 @@ class SettingsModel:
         if config == self.base:
             self.launches.append(((), launch))
         elif is_alike and not is_placed and not settings.stages:
-            held = (
+            held = tuple(
                 o for o in self.open if all(settings.or_default(name, traits) == v for name, v in o.changes)
             )
-            self.launches.append((tuple(held), launch))
+            others = ({o.choice for o in self.open} & TABLE.keys()) - {o.choice for o in held}
+            if all(settings.or_default(n, traits) in (None, ours.or_default(n, traits)) for n in others):
+                self.launches.append((held, launch))
 
     def launch(self, taken: Taken, reference: Config) -> None:
         session, round_ = self.session, sum(taken == before for before, _ in self.launches)
@@ -136,7 +139,8 @@ class SettingsModel:
         ]
         return np.array(rows, float).reshape(-1, len(self.open) + len(known))
 
-    def _prior(self, *, of_decoding: bool) -> Belief:
+    def _prior(self, *, of_decoding: bool, doubted: Container[Option] = ()) -> Belief:
+        """Prompt-side options leave decoding alone, except perhaps those that are `doubted`."""
         hosts = self._rows([()], [None]).shape[1] - len(self.open)
         means, spreads = [], []
         for option in self.open:
@@ -145,7 +149,7 @@ class SettingsModel:
             tries, lead = option.tries, self._leads[option]
             spread = 0 if of_decoding and tries.prompt_only else tries.spread
             means.append(lead * of_decoding - HANDICAP * spread)
-            spreads.append(math.hypot(spread, lead / 4))
+            spreads.append(math.hypot(spread or DOUBT * (option in doubted), lead / 4))
         return Belief(np.array(means + [0.0] * hosts), np.diag(spreads + [UNKNOWN_LEVEL] * hosts) ** 2)
 
     @property
@@ -158,7 +162,7 @@ class SettingsModel:
             (taken for taken, _ in self.launches), (launch[0].host for _, launch in self.launches)
         )
 
-    def beliefs(self, score: Score) -> tuple[Belief, Belief]:
+    def beliefs(self, score: Score, *, doubts_all: bool = False) -> tuple[Belief, Belief]:
         """About decoding, with the best speculation, and about reading prompts."""
         speeds = [log_speeds(launch, self.objective) for _, launch in self.launches]
         usual = {p: np.mean([own[p] for own in speeds if p in own], axis=0) for own in speeds for p in own}
@@ -171,10 +175,13 @@ class SettingsModel:
         if all(curves):
             gains += map(score, curves[len(gains) :])
             seen[:, 0] += np.log(gains)
-        decoding, reading = (
-            self._prior(of_decoding=not n).after(self._seen(), seen[:, n], self.noise) for n in (0, 1)
-        )
-        return decoding, reading
+        rows, prior = self._seen(), self._prior(of_decoding=True, doubted=self.open)
+        decoding = prior.after(rows, seen[:, 0], self.noise)
+        if not doubts_all:
+            has_moved = (decoding.less(CLEAR) > prior.mean) | (decoding.less(-CLEAR) < prior.mean)
+            doubted = list(compress(self.open, has_moved))
+            decoding = self._prior(of_decoding=True, doubted=doubted).after(rows, seen[:, 0], self.noise)
+        return decoding, self._prior(of_decoding=False).after(rows, seen[:, 1], self.noise)
 
     def _groups(self) -> list[list[int]]:
         live = [n for n, option in enumerate(self.open) if option not in self.dead]
@@ -278,7 +285,8 @@ class SettingsModel:
         return {prompt: (fmean(s[0] for s in own), fmean(s[1] for s in own)) for prompt, own in moved.items()}
 
     def changes(self, score: Score) -> list[Change]:
-        goal, found = self._goal(*self.beliefs(score)), []
+        """What is shown as measured must not rest on the assumption that an option has no effect."""
+        goal, found = self._goal(*self.beliefs(score, doubts_all=True)), []
         for n, option in enumerate(self.open):
             if option in self.dead:
                 found.append(Change(change=str(option), verdict=self.dead[option]))
