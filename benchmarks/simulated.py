@@ -17,7 +17,7 @@ from mtptune.sweep.strategies.search.strategy import Search
 from tests.support.simulation import EVENS_OUT, GAINS_1_3, Score, World, score, space_for
 
 RESULTS = Path(__file__).parent / "results" / "simulated.csv"
-SWEEPS = int(sys.argv[1]) if sys.argv[1:] else 100
+SWEEPS = int(sys.argv[1]) if sys.argv[1:] else 150
 VARIED = None
 CASES = {
     "nothing matters": ("ik", World(), {}),

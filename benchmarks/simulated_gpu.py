@@ -14,7 +14,7 @@ from tests.support.gpu_simulation import Rig, RigRunner, Weights
 from tests.support.simulation import session_for
 
 RESULTS = Path(__file__).parent / "results" / "simulated_gpu.jsonl"
-SWEEPS = int(sys.argv[1]) if sys.argv[1:] else 8
+SWEEPS = int(sys.argv[1]) if sys.argv[1:] else 6
 CASES = {
     "19 GiB MoE, 8 GiB card": (HYBRID_MOE, ((8192, 450),)),
     "15 GiB dense, 8 GiB card": (HYBRID_DENSE, ((8192, 450),)),
