@@ -34,7 +34,7 @@ class Tries:
     values: Sequence[Any] = ()  # with none, they follow from the machine: see search/choices.py
     is_stepwise: bool = False  # after a step that helped, the next is worth a try
     spread: float = 0.05  # by about this much it changes the speed, in logarithms, until measured; a guess
-    prompt_only: bool = False  # it cannot change the speed of decoding
+    prompt_only: bool = False  # it is expected to leave the speed of decoding alone
 
 
 @dataclass(frozen=True, eq=False)
