@@ -21,8 +21,10 @@ def root(release, tmp_path, monkeypatch, this_machine):
     """The working folder, laid out as the release left it. Its runs are copies of the stored bytes."""
     furnish(tmp_path, release.folder)
     shutil.copytree(release.folder / "runs", tmp_path / "runs")
-    registry = tmp_path / "home/engines.json"
-    registry.write_text(registry.read_text().replace(RECORDED_IN, str(tmp_path)))
+    for file in (tmp_path / "home/engines.json", *tmp_path.glob("swap.yaml")):
+        file.write_text(file.read_text().replace(RECORDED_IN, str(tmp_path)))
+    for header in tmp_path.glob("entries/*/run.json"):
+        relocate(header.parent, tmp_path, this_machine)
     # A saved bandwidth, so that no test spends seconds on measuring one.
     saved = this_machine | {"memory": this_machine["memory"] | {"read_gbs": 40.0}}
     (tmp_path / "home/profile.yaml").write_text(json.dumps(saved))

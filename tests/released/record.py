@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import urllib.request
 from contextlib import redirect_stdout
 from enum import Enum
 from pathlib import Path
@@ -36,9 +37,12 @@ RUNS = {
     "drafter": f"{SWEEP} --engine ik --draft {DRAFT} --compare-drafter {OWN} --workload chat",
     "bench": f"bench '{MAINLINE}' 'OMP_NUM_THREADS=1 {IK} -rtr' --rounds 3 --tokens 24 --prompts prompts.txt",
     "ablate": f"ablate '{IK} -rtr' --tokens 24 {OWN} --workload chat",
+    "sessions": f"{SWEEP} --engine mainline --no-draft --prompts {ROOT}/recording.jsonl --objective turn",
+    "deep": f"bench '{MAINLINE}' '{IK} -rtr' --rounds 3 --tokens 24 --workload code --depth 256",
     "search-interrupted": f"{SWEEP} --engine ik --draft {DRAFT} --workload code",
     "grid-interrupted": f"{SWEEP} --engine ik --draft {DRAFT} {GRID} {OWN} --sampling temperature=0.7",
 }
+ENTRIES = "sweep --from swap.yaml --tokens 24 --workload edit --no-draft"
 FINISHED = [name for name in RUNS if "interrupted" not in name]
 GPU = "--profile ddr5-6000-8gb-gpu"
 COSTS = (
@@ -65,6 +69,15 @@ QUERIES = [
     "report runs/bench runs/ablate",
     "export runs/grid",
     "share runs/search -o new.yaml",
+    f"choose model.gguf draft.gguf --depth 512 --engine mainline {GPU}",
+    f"check --file swap.yaml --engine mainline {GPU}",
+    f"check --file swap.yaml --entry coder --engine mainline {GPU}",
+    "check --log server.log",
+    f"{ENTRIES} --dry-run",
+    f"{RUNS['sessions']} --dry-run",
+    "report entries",
+    "export entries --into swap.yaml --dry-run",
+    "export runs/grid --format compose",
 ]
 BAD_INPUT = [
     "no-such-command",
@@ -96,11 +109,26 @@ BAD_INPUT = [
     "export runs/grid-interrupted",
     "share runs/bench -o new.yaml",
     "launch absent.gguf",
+    "choose",
+    "choose absent.gguf",
+    "choose model.gguf --prompts prompts.txt",
+    "record --to 127.0.0.1:1 -o prompts.txt",
+    "recheck absent",
+    "recheck runs/grid-interrupted",
+    "sweep --from absent.yaml -o new",
+    "sweep --from swap.yaml --entry absent -o new",
+    "sweep model.gguf -o new --depth deep",
+    "export runs/grid --into absent.yaml",
+    "export runs/grid --dry-run",
+    "engines install absent",
 ]
 FINDING_MAKERS = ("Finding", "_changed", "case.report")
 FILES = {
     "grid.yaml": "# Both ways of drafting, and a batch that is too large.\nformat: mtptune-grid/1\n"
     "spec: [none, draft]\nubatch: 128, 384  # a list without brackets\n",
+    "swap.yaml": f"# Two models.\nmodels:\n  coder:\n    env: [OMP_PROC_BIND=true]\n"
+    f"    cmd: {MAINLINE} --port ${{PORT}} -np 1 --temp 0.2  # tuned by hand\n"
+    f"  small:\n    cmd: {MAINLINE.replace(MODEL, DRAFT)} --port ${{PORT}}\n",
     "prompts.txt": "Name three rivers.\nSay why.\n---\nDescribe a café in winter.\n",
     "prompts.jsonl": "".join(
         json.dumps({"prompt": f"Sort {n} files.", "workload": "work", "top_k": 20})
@@ -159,6 +187,37 @@ def prepare(release):
     shutil.copy(ROOT / "home/engines.json", release / "files/home")
 
 
+def record_requests(release):
+    """Three chats of three turns each, through the release's own proxy."""
+
+    def started(*args):
+        command = [sys.executable, "-m", "mtptune", *args, "--port", "0", "--json"]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    with started("launch", MODEL, "--engine", "mainline", "--set", "ctx=1024") as server:
+        url = json.loads("".join(iter(server.stdout.readline, "}\n")) + "}")["url"]
+        with started("record", "--to", url, "-o", "recording.jsonl") as proxy:
+            said = next(line for line in proxy.stderr if line.startswith("Point your client"))
+            for town in ("Lyon", "Graz", "Cork"):
+                chat(f"{said.split()[4]}/v1/chat/completions", town)
+            proxy.send_signal(signal.SIGINT)
+            summary = json.loads(proxy.stdout.read())
+        server.terminate()
+    shutil.copy(ROOT / "recording.jsonl", release / "files")
+    return summary
+
+
+def chat(url, town):
+    messages = [{"role": "system", "content": f"You know {town} well."}]
+    for topic in ("river", "market", "weather"):
+        messages.append({"role": "user", "content": f"Describe the {topic} of {town}."})
+        body = json.dumps({"messages": messages, "max_tokens": 24}).encode()
+        with urllib.request.urlopen(url, body) as reply:
+            messages.append(
+                {"role": "assistant", "content": json.load(reply)["choices"][0]["message"]["content"]}
+            )
+
+
 def record_runs(release):
     for name, command in RUNS.items():
         if name in FINISHED:
@@ -167,6 +226,11 @@ def record_runs(release):
             interrupt(f"{command} -o runs/{name}", ROOT / "runs" / name)
     left_out = shutil.ignore_patterns("logs", "report.html", "samples.csv", ".lock")
     shutil.copytree(ROOT / "runs", release / "runs", ignore=left_out)
+    run(f"{ENTRIES} -o entries")
+    shutil.copytree(ROOT / "entries", release / "files/entries", ignore=left_out)
+    shutil.copy(ROOT / "runs/search/logs/001.log", ROOT / "server.log")
+    shutil.copy(ROOT / "server.log", release / "files")
+    shutil.copytree(ask("recheck runs/search")["folder"], release / "files/rechecked", ignore=left_out)
     run("probe --root machine --dmidecode dimms.txt -o profile.yaml")
     text = (ROOT / "profile.yaml").read_text().replace("\ncpu:\n", "\ncpu:  # bought used\n")
     (ROOT / "profile.yaml").write_text(f"# The box under the stairs.\n{text}# Ask before changing this.\n")
@@ -175,7 +239,7 @@ def record_runs(release):
 
 
 def answers():
-    formats = ("sh", "systemd", "llama-swap", "preset")
+    formats = ("sh", "systemd", "llama-swap", "preset", "compose")
     exports = [f"export runs/{name} --format {format_}" for name in FINISHED for format_ in formats]
     exports.append("export runs/grid --workload chat --name helper --port 9000")
     done = {command: run(command, expect=(0, 2)) for command in exports}
@@ -183,6 +247,8 @@ def answers():
         "exports": {command: text for command, (code, text) in done.items() if code == 0},
         "shares": {name: ask(f"share runs/{name} -o shared-{name}.yaml")["result"] for name in FINISHED[:3]},
         "profile": ask("profiles show profile.yaml"),
+        "entries": {"command": ENTRIES, "diff": ask("export entries --into swap.yaml --dry-run")["diff"]},
+        "recording": ask(f"{RUNS['sessions']} --dry-run")["prompts"],
     }
 
 
@@ -226,7 +292,7 @@ def launched():
     return json.loads(text)
 
 
-def offered():
+def offered(recorded):
     def paths(data):
         return sorted(key_paths(data))
 
@@ -246,6 +312,9 @@ def offered():
         "commands": dict(options(get_command(app))),
         "json": outputs,
         "launch": paths(launched()),
+        "record": paths(recorded),
+        "recheck": paths(ask("recheck runs/search")),
+        "entries": paths(ask(f"{ENTRIES} -o entries")),
         "report": paths([ask(f"report runs/{name}") for name in RUNS]),
         "run.json": paths(stored("bench", "run.json") | {"profile": None}),
         "result.json": paths([stored(name, "result.json") for name in FINISHED]),
@@ -265,8 +334,9 @@ def record(release):
     try:
         with mock.patch("mtptune.probe.machine.LIVE_ROOT", ROOT / "machine"):
             prepare(release)
+            recorded = record_requests(release)
             record_runs(release)
-            for name, data in (("answers", {"runs": RUNS} | answers()), ("offered", offered())):
+            for name, data in (("answers", {"runs": RUNS} | answers()), ("offered", offered(recorded))):
                 (release / f"{name}.json").write_text(json.dumps(data, indent=1) + "\n")
     finally:
         shutil.rmtree(ROOT)

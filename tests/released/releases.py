@@ -37,6 +37,12 @@ RELEASES = [Release(file.parent) for file in sorted(Path(__file__).parent.glob("
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.folder.name)
 
 
+def each_offering(feature):
+    """One test for each release that had this feature."""
+    releases = [release for release in RELEASES if feature in release.offered]
+    return pytest.mark.parametrize("release", releases, ids=lambda release: release.folder.name)
+
+
 def each(name, listed):
     """One test for each release and each item of `listed(release)`."""
     cases = [pytest.param(r, item, id=f"{r.folder.name}-{item}") for r in RELEASES for item in listed(r)]

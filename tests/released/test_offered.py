@@ -3,13 +3,14 @@
 import inspect
 import json
 import re
+import signal
 from pathlib import Path
 
 import pytest
 
 import mtptune
 from mtptune import api
-from tests.released.releases import each, each_release
+from tests.released.releases import each, each_offering, each_release
 from tests.released.workshop import key_paths, rows
 from tests.support.sweeps import start
 
@@ -44,6 +45,22 @@ def test_launch_announces_an_old_winner_with_the_same_keys(release, moved):
     # Whether there are findings depends on the machine.
     offered = {path for path in release.offered["launch"] if not path.startswith("findings[]")}
     assert offered - key_paths(json.loads(text)) == set()
+
+
+@each_offering("recheck")
+def test_a_recheck_of_an_old_run_has_the_same_keys(release, run, moved):
+    offered = {path for path in release.offered["recheck"] if not path.startswith("findings[]")}
+    assert offered - key_paths(run(f"recheck {moved('search')} --json").json) == set()
+
+
+@each_offering("record")
+def test_an_old_recording_is_added_to_with_the_same_summary(release, root):
+    before = (root / "recording.jsonl").read_bytes()
+    with start("record", "--to", "127.0.0.1:1", "-o", "recording.jsonl", "--port", 0, "--json") as process:
+        assert any(line.startswith("Point your client") for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert set(release.offered["record"]) - key_paths(json.load(process.stdout)) == set()
+    assert (root / "recording.jsonl").read_bytes() == before
 
 
 @each_release
