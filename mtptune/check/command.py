@@ -111,7 +111,7 @@ def check_entry(
     if run and build:
         evidence = _run(_on_files(result, setup), pasted, build, progress)
     seen = _with_silence_noted(evidence) if evidence else []
-    foreseen = [f for f in result.findings if not (run and f.id == "speculation-unmeasured")]
+    foreseen = [f for f in result.findings if not (run and f.id in ("speculation-unmeasured", "mtp-untried"))]
     if log and evidence and evidence.facts.get("loaded"):
         foreseen = [_in_doubt(f, caps) if f.id == "flags-rejected" else f for f in foreseen]
     elif engine is None and not (build and (run or _is_own(build, pasted.command))):
@@ -159,7 +159,7 @@ def _choose_engine(spec: str | None, command: Command, family: str | None, *, ru
     if run and not engines:
         raise InputError(
             "--run starts only a llama-server that you name or have registered, and there is none.",
-            "Add --engine PATH, or run `mtptune engines install portable`.",
+            "Add --engine PATH, or run `mtptune engines install`.",
         )
     return best or (max(engines, key=merit) if run else None)
 

@@ -15,6 +15,7 @@ from mtptune.cluster.fleet import Group, find_groups, is_same_kind, moved
 from mtptune.cluster.hosts import ClusterHosts
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.progress import Progress
+from mtptune.flags.capabilities import of_record
 from mtptune.sweep.jobs.host_setup import Machine, Site
 from mtptune.sweep.jobs.job import Job, execute
 from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
@@ -90,8 +91,9 @@ def _stored_runs(out: Path) -> dict[Path, Header]:
 
 
 def _continues(site: Site, header: Header) -> bool:
-    mine = [(engine.caps.dialect, engine.version) for engine in site.builds]
-    theirs = [(engine.get("dialect"), engine.get("version")) for engine in header.engines]
+    """Builds are compared by family, since releases of mtptune may read one build as different dialects."""
+    mine = [(engine.caps.family, engine.version) for engine in site.builds]
+    theirs = [(of_record(engine).family, engine.get("version")) for engine in header.engines]
     return mine == theirs and is_same_kind(site.machine, Machine(header.profile, header.environment))
 
 

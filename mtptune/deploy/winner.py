@@ -9,7 +9,7 @@ from typing import Any
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
 from mtptune.flags.candidate import Candidate
-from mtptune.flags.capabilities import Capabilities, of_dialect
+from mtptune.flags.capabilities import Capabilities, of_dialect, of_record
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.paths import names_file
@@ -32,7 +32,7 @@ MODEL_FLAGS = ("--model", "--model-draft")
 @dataclass(frozen=True)
 class Winner:
     command: Command  # without host and port
-    caps: Capabilities  # of the dialect that was measured; no binary was asked
+    caps: Capabilities  # of the build that was measured; no binary was asked
     entry: Entry
     header: Header | None
     summary: str  # what was measured, in a sentence
@@ -142,9 +142,9 @@ def _check_text(words: list[str], folder: Path) -> None:
 
 
 def _dialect(engine: dict[str, Any], args: list[str]) -> Capabilities:
-    """The dialect on record, or else the one that knows most of the flags."""
+    """The build on record, or else the dialect that knows most of the flags."""
     if engine.get("dialect") in DIALECTS:
-        return of_dialect(engine["dialect"])
+        return of_record(engine)
     return max(map(of_dialect, reversed(DIALECTS)), key=lambda caps: sum(map(caps.has, args)))
 
 

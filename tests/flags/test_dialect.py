@@ -194,6 +194,7 @@ def test_a_build_from_before_flash_attn_took_a_value_gets_the_bare_flag():
             "  -rtr,  --run-time-repack        repack",
             "  -fa,   --flash-attn             enable it",
             "  --spec-type Name [none | mtp | ngram-mod]",
+            "  --draft-max, --draft N          the longest draft",
         )
     )
     assert (caps.dialect, caps.spec_types, caps.gpu) == ("ik-june", ("mtp", "ngram-mod"), False)

@@ -23,7 +23,7 @@ LONG_PROMPT = 1000  # tokens; oom_on_long_prompt also takes half the context as 
 ACTIONS = {
     "oom_at_load", "hang_at_load", "hang_in_request", "crash_in_request", "oom_on_long_prompt", "garbage",
     "different_text", "no_drafts", "false_timing", "slow_load", "ignore_sigterm", "killed_at_load",
-    "refuse_tools", "refuse_chat_stream", "thinks", "no_template",
+    "refuse_tools", "refuse_chat_stream", "thinks", "no_template", "no_mtp_context",
 }  # fmt: skip
 
 WORDS = """the a of and to in that it with for on as by from this which when each every some value index
@@ -46,15 +46,21 @@ OWN = {
     -no-fmoe,--no-fused-moe -draft,--draft-params=TEXT --spec-ckpt-mode=MODE --spec-type=SPEC[:k=v,...]""",
     "mainline": """--no-jinja --mmap --repack -nr,--no-repack -kvo,--kv-offload -fit,--fit=MODE --list-devices
     -lv,--verbosity=N --spec-draft-n-max=N --spec-draft-n-min=N --spec-draft-p-min=P
+    -cpent,--checkpoint-every-n-tokens=N
     --spec-type=none,draft-simple,draft-mtp,ngram-simple,ngram-mod""",
 }
 
 
-def write_fake_server(path, *, family="ik", rules=(), isa=("AVX", "AVX2", "FMA", "F16C"), gpus=()):
-    """`isa` and `gpus` are what the build says it has. `launches(path)` lists its starts."""
+def write_fake_server(
+    path, *, family="ik", rules=(), isa=("AVX", "AVX2", "FMA", "F16C"), gpus=(), help_text=None
+):
+    """`isa` and `gpus` are what the build says it has. `launches(path)` lists its starts.
+
+    Without a `help_text`, a mainline server's help is that of build 9222.
+    """
     for rule in rules:
         assert isinstance(rule["do"], dict) or rule["do"] in ACTIONS, rule
-    script = {"family": family, "rules": list(rules), "isa": list(isa), "gpus": list(gpus)}
+    script = {"family": family, "rules": list(rules), "isa": list(isa), "gpus": list(gpus), "help": help_text}
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!{sys.executable} -IS\n{Path(__file__).read_text()}\nFake({script!r}).main()\n")
@@ -128,6 +134,9 @@ class Fake:
         return None
 
     def help(self):
+        if self.script["help"]:
+            print(self.script["help"])
+            return
         for option in f"{BOTH} {OWN[self.script['family']]}".split():
             flags, _, hint = option.partition("=")
             print(f"{'  ' * self.ik}{flags.replace(',', ', ')} {hint}".ljust(50), "  an option")
@@ -159,6 +168,9 @@ class Fake:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if "oom_at_load" in self.does:
             say("alloc_buffer: allocating 9000.00 MiB on device 0: cudaMalloc failed: out of memory")
+            sys.exit(1)
+        if "no_mtp_context" in self.does and "mtp" in self.spec:
+            say("srv    load_model: failed to create MTP context")
             sys.exit(1)
         if "killed_at_load" in self.does:
             die("loading the model", signal.SIGKILL)

@@ -14,6 +14,7 @@ from mtptune.flags.predict.overrides import (
     tensor_sizes,
 )
 from mtptune.flags.tables.catalogue import canonical
+from mtptune.flags.tables.settings import Settings
 from mtptune.probe.cpulist import format_list
 
 _REPEATABLE = frozenset(
@@ -29,10 +30,16 @@ _REPEATABLE = frozenset(
 )  # fmt: skip
 
 _DEFAULT_FLAGS = (
-    "-b 2048, -ub 512, -ctk f16, -ctv f16, -sm layer, -mg 0, -cram 8192, --ctx-checkpoints 32, -cb,"
+    "-ctk f16, -ctv f16, -sm layer, -mg 0, -cb,"
     " -ncmoe 0, -fa auto, --host 127.0.0.1, --port 8080, --seed -1, -n -1, --reasoning-budget -1,"
     " --presence-penalty 0, --frequency-penalty 0, --repeat-penalty 1, --top-k 40, --top-p 0.95"
 )
+_SETTING_FLAGS = {
+    "batch": "-b",
+    "ubatch": "-ub",
+    "cache_ram_mib": "-cram",
+    "checkpoints": "--ctx-checkpoints",
+}
 _ROLE_PURPOSES = {
     "speed": "an option that can change speed; `mtptune ablate` measures it",
     "gpu": "an option of GPU offload; `mtptune ablate` measures it",
@@ -63,6 +70,8 @@ def explain(case: Case) -> None:
     defaults = {
         _normal(*text.split()) for text in f"{_DEFAULT_FLAGS}, {case.traits.default_flags}".split(", ")
     }
+    for name, flag in _SETTING_FLAGS.items():
+        defaults.add(_normal(flag, str(Settings().or_default(name, case.traits))))
     for item in case.items:
         if item.verdict is not None or (entry := case.entry(item)) is None:
             continue

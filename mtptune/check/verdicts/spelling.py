@@ -92,6 +92,11 @@ def translate_load_mode(case: Case) -> None:
                 if has_direct_io
                 else "this build has no direct I/O",
             )
+    expressed = {name for names, _ in write_values(values, case.caps) for name in names}
+    if not written and values.keys() - expressed:
+        for item in items:
+            if item.now:
+                item.rewrite("rejected", "this build lists no flag for it that mtptune knows")
     for index, item in enumerate(item for item in items if item.now):
         why = f"this build writes it as {shown(*written)}" if written else _unasked(case.caps)
         if case.caps.has(item.typed[0]) and item.typed in written and index:

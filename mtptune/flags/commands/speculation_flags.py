@@ -10,7 +10,6 @@ from mtptune.flags.tables.drafters import DRAFT, KINDS, MTP, NGRAM, DrafterKind,
 from mtptune.flags.tables.settings import TABLE
 
 # Mainline discards an ngram-mod draft shorter than this unless it is told otherwise.
-_NGRAM_MOD_N_MIN = 48
 
 # Flags that stand for a stage's options, which are keyed here by ik's names.
 _JUNE_FLAGS = {
@@ -156,11 +155,13 @@ def implied_options(stage: Stage, caps: Capabilities) -> dict[str, str]:
     longest = as_integer(stage.options.get("n_max"))
     if stage.row is not NGRAM or not caps.has(NGRAM.option_flags["n_min"]) or longest is None:
         return {}
-    return {"n_min": stage.options.get("n_min", str(longest))} if longest < _NGRAM_MOD_N_MIN else {}
+    if longest >= caps.traits.ngram_mod.shortest:
+        return {}
+    return {"n_min": stage.options.get("n_min", str(longest))}
 
 
 def _write_kinds(stages: list[Stage], caps: Capabilities) -> list[Words]:
-    if caps.has("--spec-draft-n-max"):
+    if caps.has("--spec-draft-n-max") or not caps.traits.drafts_unasked:
         names = [_mainline_name(stage) for stage in stages]
     else:
         names = [stage.kind for stage in stages if stage.row is not DRAFT]

@@ -17,7 +17,7 @@ from mtptune.flags.predict.speed import Speed, draft_token_cost, estimate_speed
 from mtptune.flags.propose.builder import Builder, sentence
 from mtptune.flags.propose.gpu import DrafterPlace, choose_gpu_batch, choose_offload, drafter_places
 from mtptune.flags.propose.host import choose_loading, choose_numa, choose_threads
-from mtptune.flags.rules.drafting import mtp_obstacle, spec_kinds
+from mtptune.flags.rules.drafting import mtp_obstacle, spec_kinds, untried_head
 from mtptune.flags.rules.judge import idle_finding, idle_reason, judge
 from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.setup import Setup
@@ -174,6 +174,9 @@ def _choose_speculation(plan: Builder) -> None:
     if draft and not draft.is_mtp_drafter:
         kinds.sort(key=lambda kind: kind != kind_of_file(draft).name)  # the file that was named comes first
     no_head = sentence(mtp_obstacle(plan.setup) or "there is no drafter")
+    if head := untried_head(plan.setup):  # llama.cpp does not start with a head that it cannot run
+        kinds = [kind for kind in kinds if MTP.name not in kind.split("+")]
+        no_head = f"Only a launch can tell whether this build runs {head}."
     if plan.traits.drafting_with_slots != "runs" and (plan.settings.slots or 1) > 1:
         plan.leave("spec", "ik speculates with one slot only.")
     elif not kinds:
@@ -204,11 +207,14 @@ def _choose_speculation(plan: Builder) -> None:
 def _choose_ngram_match(plan: Builder) -> None:
     if plan.leave_if_idle("ngram_match"):
         return
-    if plan.setup.build.has("--spec-ngram-mod-n-match"):
-        why = "The default waits for 24 copied tokens, and so misses much of an edit."
+    default = plan.traits.ngram_mod.match
+    if default <= _NGRAM_MATCH:
+        plan.leave("ngram_match", f"The default, {default} tokens, is short enough to follow an edit.")
+    elif plan.setup.build.has("--spec-ngram-mod-n-match"):
+        why = f"The default waits for {default} copied tokens, and so misses much of an edit."
         plan.choose("ngram_match", _NGRAM_MATCH, why)
     else:
-        plan.leave("ngram_match", f"The default, {_NGRAM_MATCH} tokens, is short enough to follow an edit.")
+        plan.leave("ngram_match", "This build lists no flag for it.")
 
 
 def _choose_ngram_length(plan: Builder) -> None:

@@ -27,29 +27,46 @@ def mtp_obstacle(setup: Setup) -> str | None:
     if model is None or setup.has_unread_draft:
         return None
     if draft and draft.is_mtp_drafter:
-        unknown = f"this build does not load a separate MTP head of the kind {draft.arch}"
-        return drafter_problem(model, draft) or (None if draft.arch in traits.mtp_file_archs else unknown)
+        if problem := drafter_problem(model, draft):
+            return problem
+        if draft.arch in traits.mtp_file_archs or traits.may_run_other_heads:
+            return None
+        return f"this build does not load a separate MTP head of the kind {draft.arch}"
     if model.declared_mtp_layers and not model.mtp_layers:
         return "the header declares an MTP head, but the file lacks its tensors"
     if model.mtp_layers and not model.declared_mtp_layers:
         return "the file has MTP tensors, but its header does not declare them"
     if not model.has_mtp:
         return "the file has no MTP head"
-    if model.arch not in traits.mtp_archs:
+    if model.arch not in traits.mtp_archs and not traits.may_run_other_heads:
         return f"this build does not run the MTP head of {model.arch} models"
     if traits.runs_one_mtp_block and len(model.mtp_layers) > 1:
         return "this build runs an MTP head of one block only"
     return None
 
 
+def untried_head(setup: Setup) -> str | None:
+    """Name the MTP head if only a launch can tell whether this build runs it."""
+    model, draft, traits = setup.model, setup.draft, setup.build.traits
+    if model is None or setup.has_unread_draft or mtp_obstacle(setup):
+        return None
+    if draft and draft.is_mtp_drafter:
+        return (
+            None if draft.arch in traits.mtp_file_archs else f"a separate MTP head of the kind {draft.arch}"
+        )
+    return None if model.arch in traits.mtp_archs else f"the MTP head of {model.arch} models"
+
+
 def spec_kinds(setup: Setup) -> list[str]:
-    """The values of `spec` that can work, the most promising first."""
+    """The values of `spec` that may work, the most promising first."""
     model, draft = setup.model, setup.draft
     kinds = [] if mtp_obstacle(setup) else [MTP]
     if model and draft and not draft.is_mtp_drafter and not drafter_problem(model, draft):
         kinds += filter(
             setup.build.runs, [kind_of_file(draft)] * (not format_problem(draft, setup.build.traits))
         )
+    if untried_head(setup):
+        kinds.sort(key=lambda kind: kind is MTP)
     chains = [NGRAM.name, *(f"{NGRAM.name}+{kind.name}" for kind in kinds if kind.follows_lookups)]
     return [kind.name for kind in kinds] + (chains if setup.build.runs(NGRAM) else [])
 
@@ -203,6 +220,19 @@ def _mtp_head(c: Candidate) -> Iterator[Ruling]:
     elif model.mtp_layers or model.declared_mtp_layers:
         message = f"MTP cannot be used, and the load may stop on a missing tensor: {obstacle}."
         yield warning("mtp-head-inconsistent", message, fix)
+
+
+@rule
+def _untried_head(c: Candidate) -> Iterator[Ruling]:
+    if not c.model or c.model.is_mtp_drafter or not (head := untried_head(c.setup)):
+        return
+    message = f"mtptune cannot tell whether this build runs {head}."
+    if MTP in c.settings.drafters:
+        message += " If it does not, the server stops or drafts nothing."
+        yield note("mtp-untried", message, "A launch decides: `mtptune check --run` makes one.")
+    else:
+        fix = "A launch decides: `mtptune sweep` tries the head, and --set spec=mtp asks for it."
+        yield note("mtp-untried", message, fix)
 
 
 @rule

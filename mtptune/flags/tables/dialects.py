@@ -1,6 +1,6 @@
 """The dialects of llama-server, and how each behaves. Code asks for a trait, never for a name."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -19,7 +19,27 @@ class NgramMod:
     counts_across_requests: bool = True
 
 
+@dataclass(frozen=True)
+class Marks:
+    """How to recognise a help, by the options and the kinds of speculation that it lists."""
+
+    any_of: tuple[str, ...] = ()
+    none_of: tuple[str, ...] = ()
+
+    def fit(self, listed: Set[str]) -> bool:
+        return (not self.any_of or not listed.isdisjoint(self.any_of)) and listed.isdisjoint(self.none_of)
+
+
+@dataclass(frozen=True)
+class Era:
+    """The traits that a dialect's builds had up to some change in their help."""
+
+    marks: Marks
+    traits: Mapping[str, Any]
+
+
 _PATIENT_NGRAM_MOD = NgramMod()
+_ANY_HELP = Marks()
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,18 +50,18 @@ class Dialect:
     family: str
     project: str
     letters: str  # it takes the flags that the catalogue and the settings mark with any of these
-    defaults: Mapping[str, Any]  # of settings, where a Setting's own default does not hold
+    defaults: Mapping[str, Any]  # of settings, over a Setting's own; a build's help overrides both
     default_flags: str  # what it does unasked, beyond what every dialect does
     choices: Mapping[str, tuple[str, ...]]  # the words that a flag takes
     special_values: Mapping[str, tuple[str, ...]]  # that a flag takes besides its numbers
     drafters: tuple[str, ...]  # as Capabilities.spec_types
-    mtp_archs: frozenset[str]  # whose embedded MTP head it runs
-    mtp_file_archs: frozenset[str]  # of the separate MTP heads that it loads
+    mtp_archs: frozenset[str]  # whose embedded MTP head it is known to run
+    mtp_file_archs: frozenset[str]  # of the separate MTP heads that it is known to load
     images: Mapping[str, str]  # the project's own container images, for cpu and for cuda
     repack_rows: Mapping[str, Mapping[str, int]]  # by instruction set ("" for any) and type: rows interleaved
 
     # Recognising and choosing a build
-    help_marks: tuple[str, ...] = ()  # patterns; the dialect with the most marks, all found, is the build's
+    help_marks: Marks = _ANY_HELP  # of the family, in its newest dialect; an older one needs its own too
     unlisted_flags: tuple[str, ...] = ()  # its help omits these, some spellings and some values
     is_preferred: bool = False
     is_installable: bool = True  # by `mtptune engines install`
@@ -67,6 +87,7 @@ class Dialect:
     drafter_needs_whole_batch: bool = False  # it hands a draft model the prompt at once, or aborts
     keeps_first_mtp_token: bool = False  # whatever the threshold
     runs_one_mtp_block: bool = False
+    may_run_other_heads: bool = True  # than those of `mtp_archs` and `mtp_file_archs`; a launch decides
     loads_idle_mtp_head: bool = False
     mtp_in_main_context: bool = False  # which then holds the head's cache, and a batch of logits
     saves_whole_states: bool = False  # it can roll any draft back from one copy of the state, in RAM
@@ -107,6 +128,14 @@ class Dialect:
     def takes(self, letters: str) -> bool:
         return any(letter in letters for letter in self.letters)
 
+    def in_eras(self, names: Iterable[str]) -> "Dialect":
+        """Return the dialect as it was in these eras. Of two that set a trait, the earlier one holds."""
+        wanted, dialect = set(names), self
+        for name, era in ERAS.get(self.name, {}).items():
+            if name in wanted:
+                dialect = replace(dialect, **era.traits)
+        return dialect
+
 
 def _rows(count: int, types: str) -> dict[str, int]:
     return dict.fromkeys(types.split(), count)
@@ -146,7 +175,7 @@ _IK = Dialect(
         | _rows(4, "IQ4_K IQ5_K IQ4_KS IQ5_KS IQ2_BN"),
         "avx512_bf16": _rows(16, "F16 BF16"),
     },
-    help_marks=("--run-time-repack", r"(?m)^ {0,9}--spec-type.*k=v"),
+    help_marks=Marks(any_of=("--run-time-repack", "--mla-use")),
     unlisted_flags=(
         "--gpu-layers", "--gpu-layers-draft", "--split-mode", "--tensor-split", "--device", "--device-draft",
         "--main-gpu", "--max-gpu", "--offload-policy", "--no-offload-only-active-experts", "--alias", "--peg",
@@ -212,7 +241,8 @@ _IK_JUNE = replace(
     letters="J",
     drafters=("draft", "mtp", *_LOOKUPS, "suffix"),
     mtp_archs=_QWEN | _names("glm4moe glm-dsa"),
-    help_marks=("--run-time-repack",),
+    may_run_other_heads=False,
+    help_marks=Marks(any_of=("--draft-max", "--draft", "--spec-stage", "--multi-token-prediction")),
     inline_stages="in_chains",
     drafts_unasked=True,
     drafting_with_slots="drops_mtp",
@@ -244,31 +274,55 @@ _MAINLINE = Dialect(
         "dotprod": _rows(4, "Q4_0 IQ4_NL MXFP4 Q8_0 Q1_0") | _rows(8, "Q4_K Q5_K Q6_K"),
         "amx": _rows(32, "Q4_0 Q4_1 Q8_0 Q4_K Q5_K Q6_K IQ4_XS"),
     },
-    help_marks=("--load-mode",),
 )
+
+_STEP_AND_COHERE = _QWEN | _names("step35 cohere2moe")
+# By dialect, the latest era first. A build is of an era only if it is of every later one, and the latest is
+# marked by flags that have since been removed. So a build is never taken as old for what it lacks alone.
+ERAS = {
+    "mainline": {
+        "before-load-mode": Era(  # up to e3546c794 at least
+            Marks(any_of=("--mlock", "--no-mmap"), none_of=("--load-mode",)),
+            {
+                "mtp_archs": _STEP_AND_COHERE,
+                "mtp_file_archs": _STEP_AND_COHERE | {"gemma4-assistant"},
+                "attaches_thread_pool": False,
+                "recognises_drafter_files": False,
+                "loads_idle_mtp_head": True,
+                "ngram_cache_rereads": False,
+            },
+        ),
+        "before-dflash": Era(  # up to f449e0553 at least
+            Marks(none_of=("dflash", "--reasoning-preserve")),
+            {"cuda_splits_rows": True, "ngram_map_shrinks": False},
+        ),
+        "before-eagle3": Era(  # up to the end of May 2026 at least; the help listed it before it worked
+            Marks(none_of=("--agent", "--log-prompts-dir", "--mtmd-batch-max-tokens", "--sse-ping-interval")),
+            {
+                "mtp_archs": _QWEN,
+                "mtp_file_archs": _QWEN,
+                "drafts_unasked": True,
+                "idle_drafters": ("eagle3",),
+                "runs_one_mtp_block": True,
+                "reserves_all_logits": True,
+            },
+        ),
+    }
+}
 _MAINLINE_9222 = replace(
-    _MAINLINE,
+    _MAINLINE.in_eras(ERAS["mainline"]),
     name="mainline-9222",
-    cuda_splits_rows=True,
     letters="P",
     defaults={**_MAINLINE.defaults, "draft_len": 16, "draft_p_min": 0.75},
     drafters=("draft", "mtp", "eagle3", *_LOOKUPS),
-    mtp_archs=_QWEN,
-    mtp_file_archs=_QWEN,
-    help_marks=(),
-    attaches_thread_pool=False,
-    drafts_unasked=True,
-    recognises_drafter_files=False,
-    idle_drafters=("eagle3",),
-    runs_one_mtp_block=True,
-    loads_idle_mtp_head=True,
+    may_run_other_heads=False,
+    help_marks=Marks(
+        any_of=("--checkpoint-every-n-tokens", "--draft"), none_of=("--spec-draft-backend-sampling",)
+    ),
     ignores_threshold=("mtp",),
     ignores_sizes=("ngram-map-k4v",),
     ngram_mod=NgramMod(poor_share=0.5, poor_drafts=3),
-    ngram_cache_rereads=False,
-    ngram_map_shrinks=False,
     converts_mask=True,
-    reserves_all_logits=True,
 )
 
 # A family's own name is that of its newest dialect.

@@ -93,7 +93,10 @@ def make_job(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         request=request.to_json() | asked,
         profile=profile,
-        engines=[engine.identity() | {"offers": offers(engine.caps)} for engine in engines],
+        engines=[
+            engine.identity() | {"offers": offers(engine.caps), "help": engine.caps.help_record()}
+            for engine in engines
+        ],
         models=list(models.values()),
         environment=dict(machine.environment),
         ceiling_tps=speed.ceiling_tps if speed else None,

@@ -9,7 +9,7 @@ from typing import Any
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.flags.candidate import Candidate
-from mtptune.flags.capabilities import of_dialect
+from mtptune.flags.capabilities import of_record
 from mtptune.flags.commands.command import Command
 from mtptune.flags.rules.judge import idle_finding, idle_reason
 from mtptune.flags.tables.settings import PLACEMENT, SPEC_SETTINGS, TABLE, Settings
@@ -116,9 +116,9 @@ def what_if(folder: Path, asked: Settings) -> WhatIf:
 
 
 def _space(header: Header, winner: Entry) -> tuple[Space, Engine]:
-    """No program is started: the build is taken to be as its dialect."""
+    """No program is started: the build is taken to be as the run recorded it."""
     build = next((one for one in header.engines if one.get("name") == winner.engine), {})
-    caps = of_dialect(str(build.get("dialect")))
+    caps = of_record(build)
     engine = Engine(winner.engine, Path(str(build.get("path"))), caps, None, None, "")
     model, *drafts = (read_model(Path(str(one.get("path")))) for one in header.models)
     fixed = Settings(ctx=winner.settings.get("ctx"))
@@ -142,7 +142,7 @@ def _lead_of_the_rest(
     """What the winner's other settings gain: its measured speed, less what replay gives its speculation."""
     if winner.config == baseline.config or not (winners and winner.decode_tps and baseline.decode_tps):
         return 1, ""
-    traits = of_dialect(str(header.engines[0].get("dialect"))).traits
+    traits = of_record(header.engines[0]).traits
     mine, theirs = (Settings.from_values(one.settings) for one in (winner, baseline))
     differing = [
         name

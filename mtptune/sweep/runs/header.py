@@ -20,7 +20,7 @@ class Header(Record):
     started: str | None = None
     request: dict[str, Any]
     profile: Profile
-    engines: list[dict[str, Any]] = Field([])  # name, path, dialect, version, fingerprint
+    engines: list[dict[str, Any]] = Field([])  # name, path, dialect, version, fingerprint, offers, help
     models: list[dict[str, Any]] = Field([])  # role (model or draft), path, name, and the model's identity
     environment: dict[str, str] = Field({})  # inherited variables that change an engine's speed
     ceiling_tps: float | None = None  # estimated from memory bandwidth, without speculation
