@@ -64,6 +64,12 @@ def no_outside_hub(empty_hub, monkeypatch):
     monkeypatch.setenv("MODEL_ENDPOINT", empty_hub.url)
 
 
+@pytest.fixture(autouse=True)
+def no_outside_releases(empty_hub, monkeypatch):
+    """Nor does an install reach the host of llama.cpp's releases."""
+    monkeypatch.setenv("MTPTUNE_RELEASES_URL", f"{empty_hub.url}/releases")
+
+
 @pytest.fixture
 def hub(monkeypatch):
     with running_hub() as server:

@@ -6,6 +6,8 @@ import typer
 from mtptune.cli import options
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from mtptune.core.findings import Finding
     from mtptune.launch.builds.engine import Engine
 
@@ -41,7 +43,7 @@ def list_(context: typer.Context, as_json: options.Json = False) -> None:
         return
     if not engines:
         print_line("No engine was found. Get one with either of these:")
-        print_line("  mtptune engines install portable")
+        print_line("  mtptune engines install")
         print_line("  mtptune engines add NAME /path/to/llama-server")
     for engine in engines:
         _describe(engine, " (used when --engine is not given)" if engine is default else "")
@@ -67,13 +69,17 @@ def add(
 def install(
     context: typer.Context,
     kind: Annotated[
-        Literal["portable", "native"],
+        Literal["release", "quick", "native", "portable"] | None,
         typer.Argument(
-            metavar="portable|native",
-            help="portable is a quick download that ignores most of the CPU's instructions; "
-            "native is compiled here, which takes minutes.",
+            metavar="release|quick|native|portable",
+            help="release is llama.cpp's own archive; quick compiles only the CPU library, and native all "
+            "of it; portable ignores most of the CPU's instructions. By default, the first of release, quick "
+            "and portable that can be had.",
         ),
-    ],
+    ] = None,
+    build: Annotated[
+        str | None, typer.Option("--build", metavar="bNNNN", help="This release instead of the newest.")
+    ] = None,
     backend: Annotated[
         Literal["auto", "cuda", "rocm", "vulkan", "cpu"],
         typer.Option(
@@ -84,13 +90,20 @@ def install(
     ] = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Install llama.cpp, or reuse what is installed."""
+    """Install the fastest llama.cpp that can be had quickly, or the kind that you name."""
     from mtptune.cli.output import progress
-    from mtptune.launch.builds.install import install_native, install_portable
+    from mtptune.cli.running import signals_interrupt
+    from mtptune.core.errors import InputError
+    from mtptune.launch.builds.install import install_best, install_kind
 
-    with progress() as update:
-        engine = (install_native if kind == "native" else install_portable)(update, backend)
-    _report(engine, " is installed", as_json or context.obj)
+    if build and kind not in (None, "release"):
+        raise InputError(f"--build names a release, not a {kind} build.", "Leave one of them out.")
+    with signals_interrupt(), progress() as update:
+        if kind or build:
+            done = install_kind(kind or "release", update, backend, build)
+        else:
+            done = install_best(update, backend)
+    _report(done.engine, " is installed", as_json or context.obj, done.why, done.passed_over)
 
 
 @app.command()
@@ -125,15 +138,20 @@ def _findings(engines: "list[Engine]") -> "list[Finding]":
     return findings
 
 
-def _report(engine: "Engine", remark: str, as_json: bool) -> None:
-    from mtptune.cli.output import print_findings, print_json
+def _report(
+    engine: "Engine", remark: str, as_json: bool, why: str = "", passed_over: "Sequence[Finding]" = ()
+) -> None:
+    from mtptune.cli.output import print_findings, print_json, print_line
 
-    findings = _findings([engine])
+    findings = [*_findings([engine]), *passed_over]
     if as_json:
-        print_json(engine.to_json() | {"findings": [finding.to_json() for finding in findings]})
-    else:
-        _describe(engine, remark)
-        print_findings(findings)
+        reason = {"why": why} if why else {}
+        print_json(engine.to_json() | reason | {"findings": [finding.to_json() for finding in findings]})
+        return
+    _describe(engine, remark)
+    if why:
+        print_line(why)
+    print_findings(findings)
 
 
 def _describe(engine: "Engine", remark: str) -> None:

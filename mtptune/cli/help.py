@@ -33,7 +33,7 @@ _FEW_OPTIONS = 6  # read as well without headings
 EXAMPLES = {
     "demo": "",
     "probe": "-o machine.yaml",
-    "engines install": "portable",
+    "engines install": "",
     "engines add": "ik ~/ik_llama.cpp/build/bin/llama-server",
     "engines list": "",
     "engines remove": "portable",

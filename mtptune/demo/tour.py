@@ -4,7 +4,7 @@ from mtptune.core.files import home
 from mtptune.core.progress import Progress
 from mtptune.demo.models import SAMPLES, is_ready, sample_model
 from mtptune.flags.tables.settings import Settings
-from mtptune.launch.builds.install import install_portable
+from mtptune.launch.builds.install import Installed, install_best
 from mtptune.launch.builds.registry import find_engine, list_engines
 from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
@@ -14,16 +14,23 @@ from mtptune.sweep.measure.session import Limits
 
 MODEL = "smollm2-360m"
 DRAFTER = "smollm2-135m"
-# Guesses: short answers, a small context and no long prompts, so that a slow build ends a whole search.
-REQUEST = Request(Limits(budget_s=240), tokens=64, workload_names=("edit", "code", "prose"))
+WORK = {"edit": "editing code", "code": "writing code", "prose": "writing prose"}
+# Short answers and a small context, so that two cores end a whole search, and its report, in four minutes.
+REQUEST = Request(Limits(budget_s=210), tokens=64, workload_names=tuple(WORK))
 FIXED = Settings(ctx=1024)
+
+
+def describe_work() -> str:
+    *others, last = (f"{what} ({name})" for name, what in WORK.items())
+    return (
+        f"{SAMPLES[MODEL].title} on built-in prompts, in equal parts for {', '.join(others)} and {last}, "
+        f"with greedy answers of {REQUEST.tokens} tokens."
+    )
 
 
 def downloads(engine: str | None) -> list[str]:
     """What the demo is about to fetch, in words."""
-    if engine:
-        find_engine(engine)
-    wanted = [] if engine or list_engines() else ["llama.cpp, from conda-forge"]
+    wanted = ["llama.cpp, from its own releases or else from conda-forge"] if _needs_engine(engine) else []
     missing = [SAMPLES[name] for name in (MODEL, DRAFTER) if not is_ready(name)]
     wanted += [f"{sample.repo}, from huggingface.co ({sample.download_mib:.0f} MiB)" for sample in missing]
     if not wanted:
@@ -31,8 +38,18 @@ def downloads(engine: str | None) -> list[str]:
     return [f"The demo will download into {home()}:", *(f"  {line}" for line in wanted)]
 
 
+def _needs_engine(engine: str | None) -> bool:
+    """Whether none was named, and there is none but the portable build. Refuses a name that is unknown."""
+    if engine:
+        find_engine(engine)
+        return False
+    return all(known.name == "portable" for known in list_engines())
+
+
+def install_engine(engine: str | None, progress: Progress) -> Installed | None:
+    return install_best(progress) if _needs_engine(engine) else None
+
+
 def prepare_demo(engine: str | None, progress: Progress) -> Job:
-    if not engine and not list_engines():
-        install_portable(progress)
     model, drafter = (sample_model(name, progress) for name in (MODEL, DRAFTER))
     return prepare_sweep(SweepOptions(model, [drafter], [engine] if engine else [], FIXED), REQUEST)

@@ -161,7 +161,7 @@ def _instruction_sets(cpu: Cpu) -> Iterator[Finding]:
             "warning",
             "The CPU lacks AVX2. ik_llama.cpp's fast kernels need it, builds made for newer CPUs will not "
             "start, and arithmetic, not memory, may set the speed.",
-            f"{hidden}Build llama.cpp for this CPU with 'mtptune engines install native', or use a GPU.",
+            f"{hidden}Get llama.cpp for this CPU with 'mtptune engines install', or use a GPU.",
         )
 
 

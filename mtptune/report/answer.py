@@ -103,12 +103,7 @@ def _shortened(view: View, result: Result) -> Paragraph:
 
 
 def _kept(view: View, result: Result) -> list[Block | None]:
-    rivals = [
-        one
-        for one in result.comparisons
-        if one.config != view.baseline and one.gain is not None and one.verdict != "failed"
-    ]
-    closest = max(rivals, key=lambda one: one.gain or 0, default=None)
+    closest = result.challenger
     specialists = [name for name, own in result.by_workload.items() if own.config != view.baseline]
     if result.baseline.verdict == "failed":
         headline = "Nothing can be recommended: the baseline failed, and nothing was confirmed in its place."

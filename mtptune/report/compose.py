@@ -64,6 +64,7 @@ def _part(view: View, title: str, *, in_full: bool) -> Part:
     result = view.run.result
     if in_full:
         first = (
+            outcomes.gains_by_workload,
             outcomes.workloads,
             depth.depths,
             outcomes.flags,

@@ -42,6 +42,17 @@ def workloads(view: View, result: Result) -> Section | None:
     return section("By workload", table(rows), aside(cut), *commands)
 
 
+def gains_by_workload(view: View, result: Result) -> Section | None:
+    """What the winner, or the closest challenger, gains and loses on each kind of work."""
+    if not (challenger := result.challenger) or len(challenger.gain_by_workload) < 2:
+        return None
+    parts = list(challenger.gain_by_workload.items())[: view.most_rows]
+    rows = table({Column("Workload"): name} | gain_cells(gain) for name, gain in parts)
+    who = f"The {view.role} command" if view.winner else "The closest challenger"
+    cut = left_out(len(challenger.gain_by_workload), len(parts), "result.json")
+    return section(f"{who}, on each workload", rows, aside(cut))
+
+
 def _speeds_by_workload(view: View, result: Result) -> Section | None:
     """A command that was timed alone wins every workload, which says nothing."""
     rows = [

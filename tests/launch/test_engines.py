@@ -120,7 +120,7 @@ def test_add_list_and_remove_keep_the_users_files(cli, tmp_path):
     assert str(path) in cli("engines", "list").out
     assert cli("engines", "--json", "remove", "ik").json == {"name": "ik", "deleted": None}
     assert path.exists()
-    assert "install portable" in cli("engines").out
+    assert "mtptune engines install" in cli("engines").out
     assert cli("engines", "remove", "ik").code == 2
 
 
@@ -156,7 +156,7 @@ def test_the_best_build_is_ik_and_then_the_one_for_this_cpu(tmp_path, monkeypatc
 
 def test_a_dialect_needs_no_binary():
     assert find_capabilities("mainline") == (of_dialect("mainline"), "llama-server")
-    with pytest.raises(InputError, match="install portable"):
+    with pytest.raises(InputError, match="mtptune engines install"):
         find_engine(None)
 
 

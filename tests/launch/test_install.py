@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtptune.core.errors import MtptuneError
-from mtptune.launch.builds import install as installer
+from mtptune.launch.builds import recipes
 from mtptune.launch.builds.install import install, install_native, install_portable
 from mtptune.launch.builds.install_job import Job, failure_line, fraction_done
 from mtptune.launch.builds.registry import list_engines
@@ -38,15 +38,16 @@ from mtptune.launch.builds.install import install
 from mtptune.launch.builds.install_job import Job
 signal.signal(signal.SIGINT, signal.default_int_handler)
 build, server, go = sys.argv[1:]
-recipe = lambda prefix, final: Job("Building", [sys.executable, "-c", build, str(prefix), server, go], "")
+recipe = lambda at: at.run(Job("Building", [sys.executable, "-c", build, str(at.prefix), server, go], ""))
 install("native", recipe, lambda step, fraction: print(step, fraction, flush=True))
 """
 
 
 def scripted(script, *args):
-    return lambda prefix, final: Job(
-        "Building", [sys.executable, "-c", script, str(prefix), *map(str, args)], ""
-    )
+    def recipe(staging):
+        staging.run(Job("Building", [sys.executable, "-c", script, str(staging.prefix), *map(str, args)], ""))
+
+    return recipe
 
 
 def leftovers(home):
@@ -159,6 +160,23 @@ time.sleep(120)
     assert not left
 
 
+def test_an_interruption_while_the_builds_change_places_brings_the_old_one_back(
+    portable_path, home, monkeypatch
+):
+    old, rename = install("native", scripted(BUILD, portable_path, home)), Path.rename
+
+    def interrupted(path, target):
+        if path.name == "prefix":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        install("native", scripted(BUILD, portable_path, home), suits=lambda _: False)
+    assert old.path.exists()
+    assert leftovers(home) == installed() == ["native"]
+
+
 def test_what_a_power_cut_leaves_is_ignored_then_removed(portable_path, home):
     (home / "engines" / ".partial-abc" / "prefix" / "bin").mkdir(parents=True)
     assert installed() == []
@@ -184,7 +202,7 @@ def test_a_missing_compiler_is_found_before_anything_is_fetched(home, monkeypatc
 
 
 def test_a_missing_pip_is_found_before_anything_is_fetched(monkeypatch):
-    monkeypatch.setattr(installer, "find_spec", lambda _: None)
+    monkeypatch.setattr(recipes, "find_spec", lambda _: None)
     with pytest.raises(MtptuneError, match="needs pip"):
         install_native()
 
@@ -200,7 +218,7 @@ def test_a_source_package_that_cannot_be_had_gives_the_words_of_pip(home, monkey
 
 
 def test_a_full_disk_is_found_before_anything_is_fetched(monkeypatch):
-    monkeypatch.setattr(installer, "PORTABLE_DISK_MIB", 2**50)
+    monkeypatch.setattr(recipes, "CONDA_DISK_MIB", 2**50)
     with pytest.raises(MtptuneError, match="MiB free"):
         install_portable()
 
@@ -222,7 +240,8 @@ atexit.register(os.abort)
 runpy.run_module("mtptune.launch.builds.install_conda", run_name="__main__")
 """
     prefix = tmp_path / "prefix"
-    assert subprocess.run([sys.executable, "-c", program, prefix, prefix], check=False).returncode == 0
+    argv = [sys.executable, "-c", program, prefix, prefix, "*", "", "*"]
+    assert subprocess.run(argv, check=False).returncode == 0
 
 
 @pytest.mark.parametrize(

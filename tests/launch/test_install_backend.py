@@ -8,7 +8,7 @@ import pytest
 from mtptune.core.errors import MtptuneError
 from mtptune.flags.capabilities import of_dialect
 from mtptune.launch.builds import install as installer
-from mtptune.launch.builds import install_backend
+from mtptune.launch.builds import install_backend, recipes
 from mtptune.launch.builds.engine import Engine
 from mtptune.launch.builds.install_backend import TOOLKITS, backend_findings
 from mtptune.launch.builds.install_job import Job
@@ -34,7 +34,7 @@ def machine(monkeypatch, tmp_path):
         for program in programs:
             (folder / program).write_text('#!/bin/sh\necho "/rocm$1"')
             (folder / program).chmod(0o755)
-        for module in (installer, probe):
+        for module in (installer, recipes, probe):
             monkeypatch.setattr(module, "probe_machine", lambda **_: Profile(gpus=gpus))
         return jobs
 
@@ -137,7 +137,7 @@ def test_there_is_no_portable_rocm_build(cli, machine):
     ("gpus", "back_ends", "devices", "expected"),
     [
         ([AMD], ("Vulkan",), (), ("engine-sees-no-gpu", "Install the card's Vulkan driver")),
-        ([NVIDIA], ("Vulkan",), ("Vulkan0: RTX",), ("engine-without-cuda", "portable --backend cuda")),
+        ([NVIDIA], ("Vulkan",), ("Vulkan0: RTX",), ("engine-without-cuda", "install --backend cuda")),
         ([NVIDIA, AMD], ("CUDA",), ("CUDA0: RTX",), ("engine-misses-gpu", "--backend vulkan")),
         ([AMD], ("Vulkan",), ("Vulkan0: RX",), None),
         ([], (), (), None),

@@ -71,5 +71,5 @@ def test_the_winners_of_stored_entries_are_written_back(release, run, root):
 def test_a_stored_recheck_opens_as_a_verdict_and_as_a_run(release, run, root):
     stored = json.loads((root / "rechecked/recheck.json").read_text())
     assert lost(stored, Rechecked.model_validate(stored).model_dump()) == []
-    report = run("report rechecked --json").json
+    (report,) = run("report rechecked --json").json["runs"]
     assert (report["damage"], report["samples"]) == ([], len(rows(root / "rechecked")))

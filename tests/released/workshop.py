@@ -62,8 +62,9 @@ def relocate(folder, root, machine):
     """
     names = {RECORDED_IN: str(root)}
     for row in rows(folder):
-        if row["config"] == _config_id(row["argv"]):
-            names[row["config"]] = _config_id([word.replace(RECORDED_IN, str(root)) for word in row["argv"]])
+        if row["config"] == _config_id(row["argv"], row["env"]):
+            moved = [word.replace(RECORDED_IN, str(root)) for word in row["argv"]]
+            names[row["config"]] = _config_id(moved, row["env"])
     header = json.loads((folder / "run.json").read_text())
     for engine in header["engines"]:
         names[engine["fingerprint"]] = _build_fingerprint(engine["path"].replace(RECORDED_IN, str(root)))
@@ -83,8 +84,9 @@ def _pass_for(profile, machine):
     profile["gpus"] = machine["gpus"]
 
 
-def _config_id(argv):
-    return "c" + _sha256(ascii((shlex.join(argv), [])).encode())[:8]
+def _config_id(argv, env):
+    line = " ".join([*(f"{name}={shlex.quote(value)}" for name, value in env.items()), shlex.join(argv)])
+    return "c" + _sha256(ascii((line, [])).encode())[:8]
 
 
 def _build_fingerprint(path):

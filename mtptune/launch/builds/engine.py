@@ -89,8 +89,8 @@ def engine_findings(engine: Engine, profile: Profile) -> list[Finding]:
     findings = []
     rebuild = (
         "Build it on this machine with -DGGML_NATIVE=ON."
-        if not engine.caps.traits.is_installable or engine.name == "native"
-        else "`mtptune engines install native` builds one for this CPU."
+        if not engine.caps.traits.is_installable or engine.name in ("native", "quick", "release")
+        else "`mtptune engines install` gets one for this CPU."
     )
     cpu_isa = list(profile.cpu.isa)
     if missing := missing_instructions(engine, cpu_isa):

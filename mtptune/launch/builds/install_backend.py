@@ -16,6 +16,7 @@ from mtptune.probe.profile import Gpu
 from mtptune.probe.programs import output_of
 
 Backend = Literal["auto", "cuda", "rocm", "vulkan", "cpu"]
+_FROM_CONDA = ("quick", "portable")
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,10 @@ def suited(gpus: Sequence[Gpu]) -> list[Backend]:
 def check_backend(kind: str, backend: Backend) -> None:
     if sys.platform == "darwin" and backend in TOOLKITS:
         raise InputError(f"On macOS the GPU is used through Metal, not {backend}.", "Leave --backend out.")
-    if kind == "portable" and backend == "rocm":
+    if kind in _FROM_CONDA and backend == "rocm":
         raise InputError(
             "conda-forge has no ROCm build of llama.cpp.",
-            "Use --backend vulkan, which runs on AMD, or `mtptune engines install native --backend rocm`.",
+            "Use --backend vulkan, which runs on AMD, or `mtptune engines install release --backend rocm`.",
         )
 
 
@@ -110,7 +111,7 @@ def build_options(backend: Backend) -> tuple[dict[str, str], dict[str, str]]:
 def is_built_for(engine: Engine, kind: str, backend: Backend) -> bool:
     if backend == "auto":
         return True
-    if kind == "portable":
+    if kind in _FROM_CONDA:
         return ("CUDA" in engine.back_ends) == (backend == "cuda")
     if backend == "cpu":
         return not engine.back_ends
@@ -147,4 +148,4 @@ def _how_to_get(kind: str, backend: Backend) -> str:
     native = f"Run {native}." if kit.find() else f"Install {kit.package}, then run {native}."
     if backend == "rocm" or (kind == "native" and kit.find()):
         return native
-    return f"{native} `mtptune engines install portable --backend {backend}` needs no toolkit."
+    return f"{native} `mtptune engines install --backend {backend}` needs no toolkit."

@@ -1,6 +1,7 @@
-"""`python -m mtptune.launch.builds.install_conda PREFIX FINAL [BUILD...]` installs conda-forge's llama.cpp.
+"""Installs conda-forge's llama.cpp. Its arguments are PREFIX FINAL VERSION LEAVE_OUT BUILD...
 
-It fills PREFIX with the first BUILD, a pattern such as cuda*, that this machine can have.
+It fills PREFIX with the first BUILD, a pattern such as cuda*, that this machine can have in that VERSION.
+The package named LEAVE_OUT, if any, is not fetched.
 Paths inside the files are written as FINAL, where the folder will be moved. This is a process of its own
 because rattler's threads cannot be interrupted, and would go on writing after Ctrl-C.
 """
@@ -15,8 +16,6 @@ from pathlib import Path
 import rattler
 from rattler.exceptions import SolverError
 
-# The first build with MTP and the present speculation flags.
-PACKAGE = "llama.cpp >=9222"
 CHANNEL = "conda-forge"
 
 
@@ -42,21 +41,23 @@ class _Reporter(rattler.InstallerReporter):
             sys.stdout.write(f"[{done_mib}/{self.total_mib}] MiB\n")
 
 
-async def _solve(cache: Path, builds: Sequence[str]) -> list[rattler.RepoDataRecord]:
+async def _solve(cache: Path, package: str, builds: Sequence[str]) -> list[rattler.RepoDataRecord]:
     virtual = rattler.VirtualPackage.detect()
     gateway = rattler.Gateway(cache_dir=cache)
-    for spec in (f"{PACKAGE} {build}" for build in builds):
+    for spec in (f"{package} {build}" for build in builds):
         try:
             return await rattler.solve([CHANNEL], [spec], gateway=gateway, virtual_packages=virtual)
         except SolverError as error:
             print(f"No build matches '{spec}': {error}")
     raise LookupError(
-        f"conda-forge has no build '{' or '.join(builds)}' of {PACKAGE} that runs on this machine"
+        f"conda-forge has no build '{' or '.join(builds)}' of {package} that runs on this machine"
     )
 
 
-async def _install(prefix: Path, final: Path, cache: Path, builds: Sequence[str]) -> None:
-    records = await _solve(cache / "repodata", builds)
+async def _install(prefix: Path, final: Path, version: str, leave_out: str, builds: Sequence[str]) -> None:
+    cache = Path(tempfile.mkdtemp(dir=prefix.parent))
+    solved = await _solve(cache / "repodata", f"llama.cpp {version}", builds)
+    records = [record for record in solved if record.name.normalized != leave_out]
     for record in records:
         print(record.file_name)
     await rattler.install(
@@ -69,10 +70,9 @@ async def _install(prefix: Path, final: Path, cache: Path, builds: Sequence[str]
     )
 
 
-def main(prefix: str, final: str, *builds: str) -> int:
+def main(prefix: str, final: str, version: str, leave_out: str, *builds: str) -> int:
     try:
-        cache = Path(tempfile.mkdtemp(dir=Path(prefix).parent))
-        asyncio.run(_install(Path(prefix), Path(final), cache, builds or ["*"]))
+        asyncio.run(_install(Path(prefix), Path(final), version, leave_out, builds))
     except Exception as error:  # rattler's errors share no base class.
         print(error)
         print("error:", " ".join(str(error).rpartition("Caused by:")[2].split()))

@@ -46,7 +46,7 @@ class Job:
         with writing(log_path):
             log_path.parent.mkdir(parents=True, exist_ok=True)
             with (
-                log_path.open("w", encoding="utf-8", buffering=1) as log,
+                log_path.open("a", encoding="utf-8", buffering=1) as log,
                 self._started(work) as (child, lines),
             ):
                 for line in lines:
@@ -71,6 +71,23 @@ class Job:
         ):
             output.close()  # or the lines would never end
             yield child, lines
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Where a build is made."""
+
+    work: Path  # a scratch folder, which is deleted afterwards
+    final: Path  # where `prefix` will be moved
+    log_path: Path
+    progress: Progress
+
+    @property
+    def prefix(self) -> Path:
+        return self.work / "prefix"
+
+    def run(self, job: Job) -> None:
+        job.run(self.work, self.log_path, self.progress)
 
 
 def fraction_done(line: str) -> float | None:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,13 +20,13 @@ from mtptune.flags.tables.dialects import DIALECTS
 from mtptune.launch.builds.engine import Engine, inspect_engine
 
 FORMAT = "mtptune-engines/1"
-INSTALLED = ("portable", "native")
+INSTALLED = ("release", "quick", "native", "portable")
+_RESERVED = ("native", "portable")  # users may have given the other two to builds of their own
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,39}")
 _ON_PATH = re.compile(r"path(-\d+)?")
-_GET_ONE = (
-    "Run `mtptune engines install portable`, or register your own with `mtptune engines add NAME PATH`."
-)
+_RELEASE_FOLDER = re.compile(r"release-b\d+-[\w.-]+")
+_GET_ONE = "Run `mtptune engines install`, or register your own with `mtptune engines add NAME PATH`."
 
 
 def list_engines() -> list[Engine]:
@@ -52,7 +52,7 @@ def add_engine(name: str, path: Path | str) -> Engine:
     if not _NAME.fullmatch(name):
         raise InputError(f"'{name}' cannot name an engine.", "Use up to 40 letters, digits, dots and dashes.")
     engine = inspect_engine(path, name)
-    if _ON_PATH.fullmatch(name) or (name in INSTALLED and not _is_installed(name, engine.path)):
+    if _ON_PATH.fullmatch(name) or (name in _RESERVED and not _own_folder(name, engine.path)):
         raise InputError(
             f"The name '{name}' is kept for builds that mtptune finds or installs.", "Choose another."
         )
@@ -66,6 +66,38 @@ def add_engine(name: str, path: Path | str) -> Engine:
     return engine
 
 
+def check_installable(name: str) -> None:
+    """Raise InputError if installing under `name` would displace a build that the user registered."""
+    if (path := _registered().get(name)) and not _own_folder(name, path):
+        raise InputError(
+            f"'{name}' is the name of your own build, {path}.",
+            f"Register that under another name, then run `mtptune engines remove {name}`.",
+        )
+
+
+def register_installed(name: str, server: Path) -> Engine:
+    """A build in another folder that had this name stays registered, under the name of its folder."""
+    engine = inspect_engine(server, name)
+    if _registered().get(name) == engine.path:
+        return engine
+    with _changing() as paths:
+        folder = _own_folder(name, engine.path)
+        if name in paths and (earlier := _own_folder(name, paths[name])) and earlier != folder:
+            paths[earlier.name] = paths[name]
+        if folder:
+            paths.pop(folder.name, None)
+        paths[name] = engine.path
+    return engine
+
+
+def installed_engine(name: str) -> Engine | None:
+    """The build that mtptune installed under `name`, if it still runs."""
+    with suppress(InputError):
+        if (path := _registered().get(name)) and _own_folder(name, path):
+            return inspect_engine(path, name)
+    return None
+
+
 def remove_engine(name: str) -> Path | None:
     """Forget a build. Only one that mtptune installed is deleted; its folder is returned."""
     with _changing() as paths:
@@ -74,8 +106,8 @@ def remove_engine(name: str) -> Path | None:
                 raise InputError(f"'{name}' is found on PATH, not registered.", "Take its folder off PATH.")
             fix = suggest(name, paths) if paths else "None is registered."
             raise InputError(f"There is no engine '{name}'.", fix)
-        folder = home() / "engines" / name
-        if not _is_installed(name, paths.pop(name)) or folder.is_symlink() or not folder.is_dir():
+        folder = _own_folder(name, paths.pop(name))
+        if not folder or folder.is_symlink() or not folder.is_dir():
             return None
         shutil.rmtree(folder)
         return folder
@@ -122,15 +154,24 @@ def _best(dialect: str | None) -> Engine:
     raise InputError(cause, _GET_ONE)
 
 
-def merit(engine: Engine) -> tuple[bool, bool, int]:
-    """ik first, then a build that sees a GPU, then the one that uses most of this CPU."""
-    return engine.caps.traits.is_preferred, bool(engine.caps.gpu), len(engine.caps.isa or ())
+def merit(engine: Engine) -> tuple[bool, bool, bool, int, bool]:
+    """ik first, then a build that sees a GPU, the one that uses most of this CPU, and the newest dialect.
+
+    A release that a later install has superseded comes after all the others of its family.
+    """
+    caps, is_current = engine.caps, not _RELEASE_FOLDER.fullmatch(engine.name)
+    is_newest = caps.dialect == caps.family
+    return caps.traits.is_preferred, is_current, bool(caps.gpu), len(caps.isa or ()), is_newest
 
 
-def _is_installed(name: str, path: Path) -> bool:
-    return name in INSTALLED and Path(os.path.normpath(path)).is_relative_to(
-        os.path.normpath(home() / "engines" / name)
-    )
+def _own_folder(name: str, path: Path) -> Path | None:
+    """The folder of the build at `path`, if mtptune installed it under `name`."""
+    engines, server = Path(os.path.normpath(home() / "engines")), Path(os.path.normpath(path))
+    if engines not in server.parents:
+        return None
+    folder = server.relative_to(engines).parts[0]
+    names = ("release", folder) if _RELEASE_FOLDER.fullmatch(folder) else {folder} & set(INSTALLED)
+    return engines / folder if name in names else None
 
 
 def _same(first: Path, second: Path) -> bool:

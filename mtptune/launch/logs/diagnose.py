@@ -17,7 +17,7 @@ ENOUGH_DRAFTS = 100
 FAULTY_ACCEPTANCE = 0.05  # far below any working drafter; a guess
 
 _REPORT = "Try again without the less common flags, then with another build; report it if it persists."
-_REBUILD = "Build the engine on this machine, or run `mtptune engines install portable`."
+_REBUILD = "Build the engine on this machine, or run `mtptune engines install`."
 _LESS_RAM = "Lower ctx, turn off mlock and repack, leave mmap on, or use a smaller quantization."
 
 _ADVICE: dict[str, tuple[Kind, str, str]] = {

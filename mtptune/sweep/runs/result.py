@@ -67,6 +67,7 @@ class Entry(Speeds, Gain):
     settings: dict[str, Any] = {}
     verdict: str  # baseline, faster, slower, no_difference, unconfirmed or failed
     rounds: int = 0
+    gain_by_workload: dict[str, Gain] = {}  # the parts of a gain on the whole mix, losses included
 
     @property
     def command(self) -> Command:
@@ -189,6 +190,18 @@ class Result(Record):
     launches: int = 0
     seconds: float = 0
     findings: list[Finding] = []
+
+    @property
+    def challenger(self) -> Entry | None:
+        """The winner, or else the rival that came closest to winning."""
+        if self.best.config != self.baseline.config:
+            return self.best
+        rivals = [
+            one
+            for one in self.comparisons
+            if one.config != self.baseline.config and one.gain is not None and one.verdict != "failed"
+        ]
+        return max(rivals, key=lambda one: one.gain or 0, default=None)
 
     @property
     def rereading(self) -> Finding | None:

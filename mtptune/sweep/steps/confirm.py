@@ -11,7 +11,7 @@ from typing import Any
 from mtptune.core.findings import Finding
 from mtptune.sweep.measure.config import Config, differ_in_drafting_alone
 from mtptune.sweep.measure.session import Session
-from mtptune.sweep.runs.result import AtDepth, Entry
+from mtptune.sweep.runs.result import AtDepth, Entry, Gain, gain_fields
 from mtptune.sweep.runs.summary import entry
 from mtptune.sweep.samples.sample import CONFIRM, DEPTH, Sample, depth_slice
 from mtptune.sweep.samples.stats import TAIL, Estimate, drafted_any, gain_on_new_prompts, prompt_spread
@@ -52,9 +52,13 @@ class Confirmation:
         earlier = [s for s in self.session.of(config) if s.is_in(workload)]
         samples = self.samples(config, workload) or earlier or [config.sample(status="void")]
         described = entry(samples, self.gain(config, workload), is_baseline=config == self.baseline)
-        return (
-            described.model_copy(update={"verdict": "failed"}) if self.session.is_out(config) else described
-        )
+        if self.session.is_out(config):
+            return described.model_copy(update={"verdict": "failed"})
+        if workload is not None or config == self.baseline:
+            return described
+        gains = {name: self.gain(config, name) for name in self.session.workloads.names}
+        parts = {name: Gain(**gain_fields(gain)) for name, gain in gains.items() if gain}
+        return described.model_copy(update={"gain_by_workload": parts})
 
     def losses(self, config: Config) -> list[str]:
         """The workloads on which it is shown to be slower than the user accepts."""
