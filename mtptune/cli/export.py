@@ -1,9 +1,12 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from mtptune.cli import options
+
+if TYPE_CHECKING:
+    from mtptune.deploy.write_back import Rewrite
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A finished run folder.")]
 Workload = Annotated[
@@ -33,7 +36,12 @@ def command(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the change to it, and write nothing.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force", help="Replace FILE if it exists, and take a winner that has not survived its context."
+        ),
+    ] = False,
     workload: Workload = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="What clients call the model.")
@@ -57,7 +65,9 @@ def command(
     """Write a run's winner into your own file, or as a new script, unit or configuration."""
     from mtptune.cli.output import err, print_findings, print_json, print_line, print_utf8
     from mtptune.core.errors import InputError
+    from mtptune.deploy.run_warnings import require_tested_context
     from mtptune.deploy.winner import read_winner
+    from mtptune.deploy.write_back import rewrite
     from mtptune.report.exports.export import export, save
     from mtptune.sweep.runs.folder import load_run
 
@@ -66,11 +76,15 @@ def command(
             "--into keeps the file's own format, names and addresses.", "Leave those options out."
         )
     if into:
-        _write_into(folder, into, entries or [], workload, agreed=yes, dry_run=dry_run, as_json=as_json)
+        change = rewrite(folder, into, names=entries or [], workload=workload, force=force)
+        _write_into(change, agreed=yes, dry_run=dry_run, as_json=as_json)
         return
     if entries or dry_run:
         raise InputError("--entry and --dry-run are for --into.", "Add --into FILE, or leave them out.")
-    made = export(read_winner(load_run(folder), workload), format_, name=name, host=host, port=port)
+    winner = read_winner(load_run(folder), workload)
+    if not force:
+        require_tested_context(winner.lasting)
+    made = export(winner, format_, name=name, host=host, port=port)
     output = None if output == Path("-") else output
     if output:
         save(made, output, force=force)
@@ -92,25 +106,11 @@ def command(
     print_findings(made.findings, console=err)
 
 
-def _write_into(
-    folder: Path,
-    path: Path,
-    names: list[str],
-    workload: str | None,
-    *,
-    agreed: bool,
-    dry_run: bool,
-    as_json: bool,
-) -> None:
+def _write_into(change: "Rewrite", *, agreed: bool, dry_run: bool, as_json: bool) -> None:
     from mtptune.cli.consent import require_consent
     from mtptune.cli.output import err, out, print_findings, print_json, print_line
-    from mtptune.deploy.write_back import rewrite
 
-    change, console, backup = (
-        rewrite(folder, path, names=names, workload=workload),
-        err if as_json else out,
-        None,
-    )
+    path, console, backup = change.path, err if as_json else out, None
     for line in change.diff.splitlines():
         print_line(line, style={"+": "green", "-": "red"}.get(line[:1], ""), console=console)
     print_findings(change.findings, console=console)

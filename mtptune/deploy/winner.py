@@ -8,21 +8,18 @@ from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
-from mtptune.flags.candidate import Candidate
+from mtptune.deploy.run_variables import variables_of
+from mtptune.deploy.run_warnings import warnings_about
 from mtptune.flags.capabilities import Capabilities, of_dialect, of_record
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.paths import names_file
 from mtptune.flags.commands.quoting import for_this_shell
-from mtptune.flags.commands.reading import read_settings
-from mtptune.flags.rules.judge import judge
-from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import canonical
 from mtptune.flags.tables.dialects import DIALECTS
-from mtptune.launch.trust import RUN_FOLDER, check_environment, check_program, split_prefix
+from mtptune.launch.trust import check_environment, check_program, split_prefix
 from mtptune.sweep.runs.folder import RESULT, Run
 from mtptune.sweep.runs.header import Header
-from mtptune.sweep.runs.output_findings import output_findings
 from mtptune.sweep.runs.result import Entry, Result
 from mtptune.sweep.samples.objective import WORDS
 
@@ -76,11 +73,20 @@ def versions_then_and_now(then: Mapping[str, Any], now: Mapping[str, Any]) -> st
 
 
 def read_winner(run: Run, workload: str | None = None, *, program: str | None = None) -> Winner:
-    return winner_from(run, _entry_for(finished(run), workload), workload, program=program)
+    return winner_from(run, entry_for(finished(run), workload), workload, program=program)
 
 
 def winner_from(run: Run, entry: Entry, workload: str | None = None, *, program: str | None = None) -> Winner:
     """`program` stands in for the run's own. Raises InputError for a command that is not safe to run."""
+    winner = described(run, entry, workload, program=program)
+    if program is None:
+        check_program(winner.command.program, run.folder)
+    check_environment(entry.env)
+    return winner
+
+
+def described(run: Run, entry: Entry, workload: str | None = None, *, program: str | None = None) -> Winner:
+    """Return what the run says of `entry`, without judging whether its program and variables can be trusted."""
     result = finished(run)
     if not entry.argv:
         raise InputError(
@@ -97,30 +103,18 @@ def winner_from(run: Run, entry: Entry, workload: str | None = None, *, program:
     prefix, (own_program, *args) = split_prefix(entry.argv)
     if not Path(own_program).is_absolute() and Path(own_program).name == Path(str(engine.get("path"))).name:
         own_program = str(engine["path"])
-    if program is None:
-        check_program(own_program, run.folder)
-    check_environment(entry.env)
     caps = _dialect(engine, args)
     groups = [_with_full_path(group, run.header) for group in split_flags(args, caps)]
-    inherited = run.header.environment if run.header else {}
-    env = {
-        name: value for name, value in inherited.items() if RUN_FOLDER.keeps_variable(name, value)
-    } | entry.env
+    env, left_out = variables_of(run.header, entry)
     command = Command(program or own_program, joined(groups), prefix, env)
     _check_text([*command.argv, *env.values()], run.folder)
-    findings = (*_run_findings(run, env), *_command_findings(command, groups))
-    lasting = (*output_findings(entry, result.baseline), *_service_findings(result, entry, command, caps))
+    findings = (*_damage(run), *left_out, *_command_findings(command, groups))
+    lasting = tuple(warnings_about(result, entry, command, caps))
     summary = _summary(result, entry, workload)
     return Winner(without_address(command), caps, entry, run.header, summary, findings, lasting)
 
 
-def _service_findings(result: Result, entry: Entry, command: Command, caps: Capabilities) -> list[Finding]:
-    seen = [f for f in result.findings if f.id == "chat-refused" and f.message.startswith(f"'{entry.label}'")]
-    candidate = Candidate(Setup(caps), read_settings(command, caps).settings)
-    return seen or [ruling.finding for ruling in judge(candidate) if ruling.finding.id == "jinja-missing"]
-
-
-def _entry_for(result: Result, workload: str | None) -> Entry:
+def entry_for(result: Result, workload: str | None) -> Entry:
     if workload is None:
         return result.best
     if workload not in result.by_workload:
@@ -159,20 +153,11 @@ def _with_full_path(group: Words, header: Header | None) -> Words:
     return (group[0], str(matches[0])) if len(matches) == 1 and not given.is_absolute() else group
 
 
-def _run_findings(run: Run, env: dict[str, str]) -> list[Finding]:
-    if run.header is None:
-        message = "run.json cannot be read, so the build, model and machine that were measured are unknown."
-        return [Finding("run-damaged", "warning", message, "Restore it from a copy.")]
-    return [
-        Finding(
-            "variable-left-out",
-            "warning",
-            f"{name}={value} was set during the measurement, and is not taken from a run folder.",
-            "Set it yourself if the server needs it.",
-        )
-        for name, value in run.header.environment.items()
-        if name not in env and os.environ.get(name) != value
-    ]
+def _damage(run: Run) -> list[Finding]:
+    if run.header:
+        return []
+    message = "run.json cannot be read, so the build, model and machine that were measured are unknown."
+    return [Finding("run-damaged", "warning", message, "Restore it from a copy.")]
 
 
 def _command_findings(command: Command, groups: list[Words]) -> list[Finding]:

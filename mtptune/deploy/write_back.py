@@ -62,7 +62,9 @@ class Rewrite:
         return backup
 
 
-def rewrite(folder: Path, path: Path, *, names: list[str], workload: str | None = None) -> Rewrite:
+def rewrite(
+    folder: Path, path: Path, *, names: list[str], workload: str | None = None, force: bool = False
+) -> Rewrite:
     before = text = setup_text(path)
     original = path.read_bytes()
     if encode_like(original, before) != original:

@@ -12,6 +12,8 @@ class Command:
     args: tuple[str, ...] = ()
     prefix: tuple[str, ...] = ()  # numactl or taskset, with their own options
     env: Mapping[str, str] = field(default_factory=dict)
+    # Variables that are not known to steer an engine. The server gets them; only their names are shown.
+    private_env: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def argv(self) -> list[str]:

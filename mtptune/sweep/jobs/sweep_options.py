@@ -1,6 +1,6 @@
 """The options of `mtptune sweep` that bench and ablate do not have."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,9 @@ class SweepOptions:
     fixed: Settings = field(default_factory=Settings)
     baseline: str | None = None
     shell: str | None = None
+    private_env: Mapping[str, str] = field(
+        default_factory=dict, repr=False
+    )  # of the baseline, beside its text
     grid: Path | None = None
     shared: str | None = None
     crowds: Sequence[int] = ()

@@ -64,6 +64,7 @@ class Entry(Speeds, Gain):
     engine: str
     argv: list[str]
     env: dict[str, str] = {}
+    private_env: list[str] = []  # the names of its other variables, whose values are never stored
     settings: dict[str, Any] = {}
     verdict: str  # baseline, faster, slower, no_difference, unconfirmed or failed
     rounds: int = 0

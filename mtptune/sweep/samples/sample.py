@@ -87,6 +87,7 @@ class Sample(BaseModel):
     settings: dict[str, Any] = {}
     argv: list[str] = []
     env: dict[str, str] = {}
+    private_env: list[str] = []  # the names of its other variables, whose values are never stored
     by_position: list[tuple[int, int]] | None = None  # drafted and accepted, from the first draft token on
     unmet: list[str] = []  # settings that were asked for and seen not to be in effect
     pass_ms: dict[int, Positive] | None = None  # after this answer: the time of a pass, by its tokens

@@ -183,10 +183,12 @@ class Space:
         candidate = Candidate(self.setup(engine, settings.draft_model), settings)
         rendered = candidate.render(str(engine.path))
         own: Command = rendered.command
+        theirs = self.typed_baseline and self.typed_baseline.command
         command = replace(
             own,
             env={**pinning_variables(candidate.setup.cards, engine.caps, candidate.setup.env), **self.env},
             prefix=own.prefix or self.prefix,
+            private_env=theirs.private_env if theirs else {},
         )
         changed = differences(settings, self.plain(engine))
         unchanged = "proposal" if settings.stages else "proposal, no speculation"
