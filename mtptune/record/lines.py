@@ -6,11 +6,11 @@ import re
 from datetime import datetime
 from typing import Any
 
-from mtptune.core.secrets import SECRET_WORDS
-
 _GENERATING = re.compile(r"(/v1/messages|(?:/v1)?/(?:chat/completions|completions?|responses))/?$")
 # Only a name's end counts, or max_tokens would go too.
-_KEY_NAME = re.compile(f"({SECRET_WORDS}|KEYS|AUTH|AUTHORIZATION|BEARER|COOKIES?|HEADERS)$", re.IGNORECASE)
+_KEY_NAME = re.compile(
+    "(KEYS?|TOKEN|SECRET|PASSW(OR)?D|CREDENTIALS?|AUTH|AUTHORIZATION|BEARER|COOKIES?|HEADERS)$", re.IGNORECASE
+)
 # Where else the APIs carry keys: a remote tool's login, and what a client passes on to a gateway.
 _HOLDERS = ("tools", "mcp_servers", "metadata", "extra_body")
 _OPENING = b'{"method":"POST","url":"/'
