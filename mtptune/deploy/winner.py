@@ -40,6 +40,16 @@ class Winner:
     def flags(self) -> Flags:
         return Flags(split_flags(self.command.args, self.caps))
 
+    @property
+    def had_gpu(self) -> bool:
+        """Whether the run's build could use one. Older runs do not say, so there the command tells."""
+        if "--rpc" in self.flags:
+            return True
+        if (said := engine_record(self.header, self.entry).get("gpu")) is not None:
+            return bool(said)
+        has_cards = bool(self.header and self.header.profile.gpus)
+        return has_cards and ("-ngl" in self.flags or bool(self.entry.vram_mib))
+
 
 def finished(run: Run) -> Result:
     """The run's conclusion. Raises InputError, with the next step, when it has none."""
@@ -86,7 +96,7 @@ def winner_from(run: Run, entry: Entry, workload: str | None = None, *, program:
 
 
 def described(run: Run, entry: Entry, workload: str | None = None, *, program: str | None = None) -> Winner:
-    """Return what the run says of `entry`, without judging whether its program and variables can be trusted."""
+    """Return what the run says of `entry`, whether or not its program and variables are trusted."""
     result = finished(run)
     if not entry.argv:
         raise InputError(

@@ -1,36 +1,28 @@
 """Putting winners into the file that starts their servers. Every edit is proved by reading it again."""
 
 import difflib
-import os
-import shutil
-import stat
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mtptune.check.review import review
-from mtptune.check.setups.entry import Entry, Setups
+from mtptune.check.setups.entry import Entry, Setups, with_edits
 from mtptune.check.setups.files import family_of, only, read_setups, setup_text
-from mtptune.check.setups.variables import as_started
-from mtptune.core.errors import InputError, MtptuneError
-from mtptune.core.files import write_atomic, writing
+from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.core.text import encode_like
-from mtptune.deploy.edits import Uses, differing, edited, uses_of
-from mtptune.deploy.winner import Winner, read_winner
-from mtptune.flags.commands.argv import Flags, joined, split_flags
-from mtptune.flags.commands.command import Command
-from mtptune.flags.commands.roles import is_about_speed
-from mtptune.flags.setup import Setup
-from mtptune.flags.tables.catalogue import flags_of, role_of
-from mtptune.flags.tables.settings import CHANGES_OUTPUT, TABLE
-from mtptune.launch.trust import RUN_FOLDER
+from mtptune.deploy.edits import Uses, edits_for
+from mtptune.deploy.entry_plan import Plan, plan_for
+from mtptune.deploy.replace_file import replace_file
+from mtptune.deploy.run_warnings import require_tested_context
+from mtptune.deploy.targets import Surroundings, Target
+from mtptune.deploy.winner import Winner, described, entry_for, finished
 from mtptune.sweep.runs.entries import read_entries
 from mtptune.sweep.runs.folder import load_run
 
 _ATTEMPTS = 4  # each copies one more level of shared text into the entry
-_SEARCHED = frozenset(flag for name in TABLE.keys() - CHANGES_OUTPUT - {"extra"} for flag in flags_of(name))
+
+Rivals = tuple[Winner, Winner]  # a run's baseline and its winner
+Refusals = dict[str, InputError]  # by the entry's name
 
 
 @dataclass(frozen=True)
@@ -48,175 +40,174 @@ class Rewrite:
         return "\n".join(difflib.unified_diff(old, new, str(self.path), f"{self.path} (tuned)", lineterm=""))
 
     def save(self) -> Path:
-        """Returns the backup. A link stays a link, and the file keeps its permissions."""
-        real = Path(os.path.realpath(self.path))
-        stamp = time.strftime("%Y%m%d-%H%M%S")
-        backup = real.with_name(f"{real.name}.{stamp}.bak")
-        backup = real.with_name(f"{real.name}.{stamp}-{time.time_ns()}.bak") if backup.exists() else backup
-        with writing(real):
-            if real.read_bytes() != self.original:
-                raise MtptuneError(f"{self.path} has changed since it was read.", "Repeat the command.")
-            write_atomic(backup, self.original, mode=stat.S_IMODE(real.stat().st_mode))
-            # In place, since a container that mounts the file would not see a new one.
-            real.write_bytes(encode_like(self.original, self.after))
-        return backup
+        """Write the file, and return its backup."""
+        return replace_file(self.path, self.original, encode_like(self.original, self.after))
 
 
 def rewrite(
     folder: Path, path: Path, *, names: list[str], workload: str | None = None, force: bool = False
 ) -> Rewrite:
-    before = text = setup_text(path)
-    original = path.read_bytes()
-    if encode_like(original, before) != original:
+    """Work out what the runs in `folder` make of the file. Raises InputError if its one entry is refused."""
+    text, original = setup_text(path), path.read_bytes()
+    if encode_like(original, text) != original:
         raise InputError(
             f"{path} mixes line ends or encodings, so it cannot be written back as it is.",
             "Save it again from an editor, and repeat the command.",
         )
-    winners, findings = _winners(folder, read_setups(text, path), names, workload)
-    changed = []
-    for name, winner in winners.items():
+    setups, around = read_setups(text, path, counts_cores=True), Surroundings(path.parent)
+    entries = {entry.name: entry for entry in setups.entries}
+    runs, findings = _runs_by_entry(folder, only(setups, names), bool(names), workload, around)
+    plans, refusals = [], Refusals()
+    for name, (baseline, winner) in runs.items():
         if winner.entry.verdict == "baseline":
             findings.append(Finding("entry-unchanged", "note", f"{name} stays as it is. {winner.summary}"))
             continue
         try:
-            new, notes = _with_winner(text, path, name, winner)
+            if not force:
+                require_tested_context(winner.lasting)
+            target = Target(entries[name], winner, around)
+            plans.append(plan_for(target, baseline, family_of(setups, target.entry)))
         except InputError as error:
-            if len(winners) == 1:
-                raise
-            new, notes = text, [Finding("entry-not-written", "error", error.cause, error.fix)]
-        findings += notes
-        changed += [name] * (new != text)
-        text = new
-    return Rewrite(path, original, before, text, changed, findings)
+            refusals[name] = error
+    after = _written(text, path, plans, refusals)
+    if refusals and len(runs) == 1:
+        raise next(iter(refusals.values()))
+    written = [plan for plan in plans if plan.name not in refusals]
+    for plan in written:
+        summary = f"{plan.name}: {plan.target.winner.summary}"
+        findings += [Finding("entry-written", "note", summary), *plan.findings]
+    findings += [
+        Finding("entry-not-written", "error", f"{name} was not written. {error.cause}", error.fix)
+        for name, error in refusals.items()
+    ]
+    changed = [
+        name
+        for name, now in _entries(after, path).items()
+        if now.pasted.command != entries[name].pasted.command
+    ]
+    return Rewrite(path, original, text, after, changed, findings)
 
 
-def _winners(
-    folder: Path, setups: Setups, names: list[str], workload: str | None
-) -> tuple[dict[str, Winner], list[Finding]]:
-    chosen = {entry.name: entry for entry in only(setups, names).entries}
-    if (runs := read_entries(folder)) is None:
-        winner = read_winner(load_run(folder), workload)
-        fitting = [name for name, entry in chosen.items() if names or _serves(entry, winner)]
-        if not fitting or (len(fitting) > 1 and not names):
-            cause = f"{len(fitting) or 'None'} of the file's entries serve the run's model."
-            raise InputError(cause, f"Name one with --entry: {', '.join(fitting or chosen)}.")
-        return dict.fromkeys(fitting, winner), []
-    winners, findings = {}, []
-    for name, run in runs.items():
+def _rivals(folder: Path, workload: str | None) -> Rivals:
+    """Neither the program nor the variables are taken from the run, so they need no trust."""
+    run = load_run(folder)
+    result = finished(run)
+    winner = described(run, entry_for(result, workload), workload)
+    return described(run, result.baseline.model_copy(update={"verdict": "baseline"})), winner
+
+
+def _runs_by_entry(
+    folder: Path, setups: Setups, are_named: bool, workload: str | None, around: Surroundings
+) -> tuple[dict[str, Rivals], list[Finding]]:
+    chosen = {entry.name: entry for entry in setups.entries}
+    if (folders := read_entries(folder)) is None:
+        rivals = _rivals(folder, workload)
+        return dict.fromkeys(chosen if are_named else [_serving(chosen, rivals[1], around)], rivals), []
+    runs, findings = {}, []
+    for name, run in folders.items():
         try:
             if name in chosen:
-                winners[name] = read_winner(load_run(run), workload)
-            elif not names:
+                runs[name] = _rivals(run, workload)
+            elif not are_named:
                 raise InputError("The file has no such entry now.", "Use --into with that run's own folder.")
         except InputError as error:
             findings.append(Finding("entry-not-written", "warning", f"{name}: {error.cause}", error.fix))
-    return winners, findings
+    return runs, findings
 
 
-def _serves(entry: Entry, winner: Winner) -> bool:
-    flags = Flags(split_flags(as_started(entry.pasted, None)[0].args, winner.caps))
-    return "-hf" in flags or Path(flags.value("-m") or "").name == Path(winner.flags.value("-m") or "").name
+def _serving(entries: Mapping[str, Entry], winner: Winner, around: Surroundings) -> str:
+    """Return the name of the one entry that a single run is for."""
+    if len(entries) == 1:
+        return next(iter(entries))
+    names = [
+        name for name, one in entries.items() if Target(one, winner, around).has_timed_file("-m", winner)
+    ]
+    if not names:
+        cause = f"None of the file's entries serves {winner.flags.value('-m')}, which the run timed."
+        raise InputError(cause, "Tune them with `mtptune sweep --from FILE`.")
+    if len(names) > 1:
+        cause = f"{len(names)} of the file's entries serve the run's model."
+        raise InputError(cause, f"Name one with --entry: {', '.join(names)}.")
+    return names[0]
 
 
-def _with_winner(text: str, path: Path, name: str, winner: Winner) -> tuple[str, list[Finding]]:
-    def read(candidate: str) -> tuple[Entry, Uses, Mapping[str, Command]]:
-        entries = {entry.name: entry for entry in read_setups(candidate, path).entries}
-        commands = {n: as_started(e.pasted, winner.caps.family)[0] for n, e in entries.items()}
-        if name not in entries:
-            raise InputError(f"The winner cannot be written into {name}.", "Copy it from `mtptune export`.")
-        return entries[name], uses_of(split_flags(commands.pop(name).args, winner.caps)), commands
+def _written(text: str, path: Path, plans: Sequence[Plan], refusals: Refusals) -> str:
+    """Return the text with every plan that can be carried out. The others are added to `refusals`.
 
-    first, present, others = read(text)
-    if (family := family_of(read_setups(text, path), first)) not in (None, winner.caps.family):
-        raise InputError(
-            f"{name} is written for {family}, and its winner was measured on {winner.caps.family}.",
-            "Change its program first, or sweep it with its own engine.",
+    All are tried at once, so that the file is read a few times however many entries it has. Only where the
+    fault cannot be laid on one entry are they tried in halves.
+    """
+    if not plans:
+        return text
+    try:
+        new, unmet = _attempt(text, path, plans)
+    except InputError as error:
+        if len(plans) == 1:
+            refusals[plans[0].name] = error
+            return text
+        half = len(plans) // 2
+        return _written(_written(text, path, plans[:half], refusals), path, plans[half:], refusals)
+    for name, flags in unmet.items():
+        refusals[name] = InputError(
+            f"{', '.join(flags)} cannot be changed in {name} alone.",
+            "Move it out of shared text or a variable into the entry, or copy from `mtptune export`.",
         )
-    wanted, prefix = (
-        _wanted(first, present, winner),
-        () if first.pasted.command.prefix or first.pasted.container else winner.command.prefix,
+    return (
+        _written(text, path, [plan for plan in plans if plan.name not in unmet], refusals) if unmet else new
     )
-    entry = first
+
+
+def _attempt(text: str, path: Path, plans: Sequence[Plan]) -> tuple[str, dict[str, list[str]]]:
+    """Return the edited text, and by entry the flags that did not come out as wanted."""
+    first = entries = _entries(text, path)
     for _ in range(_ATTEMPTS):
-        new = edited(text, entry.layout, present, _as_seen_by(entry, wanted), prefix)
-        after, now, rest = read(new)
-        stuck = _not_harmless(differing(wanted, now), now, wanted, winner)
-        if not stuck and rest == others:
-            return new, _caveats(after, differing(now, present), winner)
-        if not entry.layout.unshared:
+        edits = [
+            edit
+            for plan in plans
+            for edit in edits_for(
+                entries[plan.name].layout, _uses(plan, entries), plan.as_written, plan.prefix
+            )
+        ]
+        new = with_edits(text, edits)
+        edited = _read_back(new, path, first, plans)
+        unmet = {plan.name: flags for plan in plans if (flags := plan.unmet_in(_uses(plan, edited)))}
+        unsharing = [
+            edit
+            for name, flags in unmet.items()
+            if (copy := entries[name].layout.unshare)
+            for edit in copy(flags)
+        ]
+        if not unsharing:
             break
-        text = entry.layout.unshared(stuck)
-        entry, present, _ = read(text)
-    raise InputError(
-        f"{name} was not written: {', '.join(stuck) or 'its command'} cannot be changed in that entry alone.",
-        "Move it out of shared text or a variable into the entry, or copy the command from `mtptune export`.",
-    )
+        text = with_edits(text, unsharing)
+        entries = _read_back(text, path, first, [replace(plan, prefix=()) for plan in plans])
+    return new, unmet
 
 
-def _wanted(entry: Entry, present: Uses, winner: Winner) -> Uses:
-    """What a sweep does not decide stays as the user wrote it."""
-
-    def is_decided(flag: str) -> bool:
-        return (flag in _SEARCHED or bool(is_about_speed(flag))) and flag not in ("--rpc", "--device")
-
-    theirs = uses_of(filter(RUN_FOLDER.keeps_flag, winner.flags.groups))
-    for flag in ("--model", *(["--model-draft"] if "--hf-repo-draft" in present else [])):
-        theirs.pop(flag, None)
-    kept = {flag: uses for flag, uses in present.items() if not is_decided(flag)}
-    is_tuning = {
-        flag for flag in theirs if is_decided(flag) or flag not in kept or role_of(flag) == "context"
-    }
-    return kept | {
-        flag: uses for flag, uses in theirs.items() if flag in is_tuning or flag in flags_of("ctx")
-    }
+def _entries(text: str, path: Path) -> dict[str, Entry]:
+    return {entry.name: entry for entry in read_setups(text, path, counts_cores=True).entries}
 
 
-def _as_seen_by(entry: Entry, wanted: Uses) -> Uses:
-    """A new drafter's path has to be the container's."""
-    container, drafts = entry.pasted.container, wanted.get("--model-draft")
-    if not container or not drafts:
-        return wanted
-    flag, file = drafts[0]
-    if not (inside := container.inside(file)):
-        raise InputError(f"The container of {entry.name} cannot see {file}.", "Put it in one of its volumes.")
-    return {**wanted, "--model-draft": [(flag, inside)]}
+def _uses(plan: Plan, entries: Mapping[str, Entry]) -> Uses:
+    return replace(plan.target, entry=entries[plan.name]).uses
 
 
-def _not_harmless(flags: list[str], now: Uses, wanted: Uses, winner: Winner) -> list[str]:
-    """A shared flag that the winner lacks may stay, if it changes nothing."""
-    command = replace(winner.command, args=joined(use for uses in now.values() for use in uses))
-    setup = Setup(winner.caps, machine=winner.header.profile if winner.header else None)
-    idle = uses_of(one.words for one in review(command, setup).flags if one.verdict in ("inert", "default"))
-    return [flag for flag in flags if flag in wanted or flag not in idle]
-
-
-def _caveats(entry: Entry, changed: list[str], winner: Winner) -> list[Finding]:
-    name, command, measured = entry.name, entry.pasted.command, winner.command
-    findings = [Finding("entry-written", "note", f"{name}: {winner.summary}"), *winner.lasting]
-    outside = [f"{key}={value}" for key, value in winner.entry.env.items() if command.env.get(key) != value]
-    if (outside or command.prefix != measured.prefix) and not entry.pasted.container:
-        message = f"{name} was measured under `{' '.join([*outside, *measured.prefix]) or 'no numactl'}`."
-        findings.append(
-            Finding("export-lacks-prefix", "warning", message, "Write that into the file yourself.")
-        )
-    if entry.pasted.container or shutil.which(command.program) not in (None, measured.program):
-        runs = entry.pasted.container.image if entry.pasted.container else command.program
-        if os.path.realpath(shutil.which(runs) or runs) != os.path.realpath(measured.program):
-            message = f"{name} runs {runs}, and was measured on {measured.program}."
-            findings.append(Finding("measured-elsewhere", "warning", message, "See that it still starts."))
-    if (
-        winner.header
-        and winner.header.kind in ("search", "grid")
-        and not winner.header.request.get("baseline")
-    ):
-        message = f"That gain is over the engine's defaults. The present command of {name} was not timed."
-        findings.append(
-            Finding("entry-not-timed", "warning", message, "`mtptune sweep --from FILE` times it.")
-        )
-    if "--ctx-size" in changed:
-        message = f"The context of {name} becomes {winner.flags.value('-c')}, at which it was measured."
-        findings.append(Finding("context-changed", "warning", message, "Sweep with --set ctx=N for another."))
-    if "--mlock" in changed and "--mlock" in winner.flags and not entry.pasted.raises_memlock:
-        message = f"{name} now locks the model in memory, which needs a raised limit."
-        findings.append(Finding("export-lacks-memlock", "warning", message, "Set LimitMEMLOCK or ulimit -l."))
-    return findings
+def _read_back(text: str, path: Path, before: Mapping[str, Entry], plans: Sequence[Plan]) -> dict[str, Entry]:
+    """Read the edited text. Raises InputError if more than the flags of these plans' entries has changed."""
+    by_hand = "Copy the winner from `mtptune export`."
+    try:
+        after = _entries(text, path)
+    except InputError:
+        after = {}
+    if after.keys() != before.keys():
+        raise InputError(f"The way that {plans[0].name} is written cannot be edited safely.", by_hand)
+    prefixes = {plan.name: plan.prefix for plan in plans}
+    for name, entry in before.items():
+        old, new = entry.pasted, after[name].pasted
+        if name not in prefixes and (old.command, old.front) != (new.command, new.front):
+            fix = f"Give each a command of its own. Or: {by_hand}"
+            raise InputError(f"{plans[0].name} shares its text with {name}, which would change too.", fix)
+        prefix = prefixes.get(name)
+        if new.command.prefix != (prefix or old.command.prefix) or (not prefix and new.front != old.front):
+            raise InputError(f"The server's flags in {name} cannot be told from its wrapper's.", by_hand)
+    return after

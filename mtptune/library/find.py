@@ -55,10 +55,10 @@ def find_model(given: str | Path | Name) -> ModelInfo:
     name = given if isinstance(given, Name) else as_name(given)
     if name is None:
         return read_model(str(given))
+    if model := find_stored(name):
+        return model
     stored = stored_models()
     here = files_here(name, stored)
-    if file := _file_or_drafter(name, list(here)):
-        return read_model(here[file])
     if not name.is_on_hub:
         raise _unknown_here(name, stored, here)
     from mtptune.library import hub  # slow to import
@@ -74,6 +74,12 @@ def find_model(given: str | Path | Name) -> ModelInfo:
     if not (file := _file_or_drafter(name, list(listing.files))):
         raise no_such_file(name, list(listing.files))
     return Headers(listing).model(file)
+
+
+def find_stored(name: Name) -> ModelInfo | None:
+    """Return the model of that name, if it is on this machine."""
+    here = files_here(name, stored_models())
+    return read_model(here[file]) if (file := _file_or_drafter(name, list(here))) else None
 
 
 def find_with_drafter(model: str | Path, draft: str | Path | None) -> tuple[ModelInfo, ModelInfo | None]:

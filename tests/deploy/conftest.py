@@ -21,11 +21,12 @@ def here():
 
 @pytest.fixture
 def make_run(tmp_path_factory, here):
-    def make(argv, *, dialect="mainline-9222", header=None, result=None, **best):
+    def make(argv, *, dialect="mainline-9222", header=None, result=None, baseline=None, **best):
         folder = tmp_path_factory.mktemp("run")
         argv = [str(word) for word in argv]
         common = {"label": "x", "engine": "mine", "argv": argv, "rounds": 4}
-        baseline = Entry(**common, config="baseline", verdict="baseline", decode_tps=10, gain=1)
+        theirs = {"argv": [str(word) for word in baseline or argv]}
+        baseline = Entry(**common | theirs, config="baseline", verdict="baseline", decode_tps=10, gain=1)
         figures = {"gain": 1.5, "gain_low": 1.4, "gain_high": 1.6, "decode_tps": 15, "load_s": 2}
         winner = Entry(**common | figures | {"config": "best", "verdict": "faster"} | best)
         facts = {

@@ -26,6 +26,9 @@ WINNER = [
     "ngram-mod",
 ]
 
+BASELINE = [*WINNER[:5], "-t", "16", "--mlock"]
+OWN_BASELINE = {"request": {"baseline": "the user's command"}}
+
 # Each: the file before, and after. Every one lowers -t, loses --mlock, and gains -ub and --spec-type.
 FILES = {
     "swap.yaml": (
@@ -147,15 +150,20 @@ models:
 }
 
 
+@pytest.fixture
+def run(make_run):
+    return make_run(WINNER, baseline=BASELINE, header=OWN_BASELINE)
+
+
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
 )
-def test_only_the_flags_change(cli, make_run, tmp_path, name, encoding, newline):
+def test_only_the_flags_change(cli, run, tmp_path, name, encoding, newline):
     before, after = (text.replace("\n", newline).encode(encoding) for text in FILES[name])
     (path := tmp_path / name).write_bytes(before)
     path.chmod(0o640)
-    outcome = cli("export", run := make_run(WINNER), "--into", path, "--yes", "--json")
+    outcome = cli("export", run, "--into", path, "--yes", "--json")
     assert outcome.code == 0, outcome.err
     assert path.read_bytes().decode(encoding) == after.decode(encoding) and path.read_bytes() == after
     (backup,) = tmp_path.glob("*.bak")
@@ -163,9 +171,9 @@ def test_only_the_flags_change(cli, make_run, tmp_path, name, encoding, newline)
     assert cli("export", run, "--into", path, "--yes", "--json").json["changed"] == []
 
 
-def test_nothing_is_written_without_consent(cli, make_run, tmp_path):
+def test_nothing_is_written_without_consent(cli, run, tmp_path):
     (path := tmp_path / "swap.yaml").write_text(before := FILES["swap.yaml"][0])
-    refused, shown = (cli("export", make_run(WINNER), "--into", path, *more) for more in ((), ["--dry-run"]))
+    refused, shown = (cli("export", run, "--into", path, *more) for more in ((), ["--dry-run"]))
     assert (refused.code, shown.code) == (2, 0) and "--yes" in refused.err and "-      --mlock" in shown.out
     assert path.read_text() == before and list(tmp_path.iterdir()) == [path]
 
@@ -173,15 +181,20 @@ def test_nothing_is_written_without_consent(cli, make_run, tmp_path):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("[*]\nmlock = true\n[a]\nm = /g/a.gguf\n[b]\nm = /g/b.gguf\n", "--mlock cannot be changed"),
+        ("[*]\nmlock = true\nt = 16\n[a]\nm = /g/a.gguf\n[b]\nm = /g/b.gguf\n", "--mlock cannot be changed"),
         ("~/ik_llama.cpp/llama-server -m /g/a.gguf -rtr", "written for ik"),
-        ("llama-server -m /g/other.gguf", "--entry"),
+        ("llama-server -m /g/other.gguf", "serves /g/other.gguf"),
+        ("llama-server -m /elsewhere/a.gguf", "serves /elsewhere/a.gguf"),
+        ("llama-server -m /g/a.gguf -t 16 --mlock --embedding", "serves embeddings"),
+        ("llama-server -m /g/a.gguf -t 12 --mlock", "has -t 12, where the command that was timed had -t 16"),
+        ("llama-server -m /g/a.gguf -t 16 --mlock -md /g/d.gguf", "has -md /g/d.gguf"),
+        ("docker run ghcr.io/ggml-org/llama.cpp:server-cuda -m /g/a.gguf", "on a GPU, and the run used none"),
         ("models:\n  a: &a {cmd: llama-server -m /g/a.gguf}\n  b: *a\n", "--entry"),
     ],
 )
-def test_what_cannot_be_written_soundly_is_refused(cli, make_run, tmp_path, text, said):
+def test_what_cannot_be_written_soundly_is_refused(cli, run, tmp_path, text, said):
     (path := tmp_path / "file").write_text(text)
-    outcome = cli("export", make_run(WINNER), "--into", path, "--yes")
+    outcome = cli("export", run, "--into", path, "--yes")
     assert outcome.code == 2 and said in outcome.err and path.read_text() == text
 
 
@@ -190,8 +203,13 @@ def test_numactl_and_a_drafter_reach_the_entry(cli, make_run, tmp_path):
         "models:\n  a:\n    cmd: /opt/llama-server -m /g/a.gguf\n"
         "  b:\n    cmd: docker run -v /g:/models llama.cpp -m /models/a.gguf\n"
     )
-    run = make_run(["numactl", "--interleave=all", *WINNER[:3], "-md", "/g/d.gguf"])
-    assert cli("export", run, "--into", path, "--entry", "a", "--entry", "b", "--yes").code == 0
+    drafting = [*WINNER[:3], "-md", "/g/d.gguf"]
+    run = make_run(["numactl", "--interleave=all", *drafting], baseline=WINNER[:3])
+    both = cli("export", run, "--into", path, "--entry", "a", "--entry", "b", "--yes")
+    assert both.code == 1 and "b was not written. The winner was measured under numactl" in both.out
+    assert (
+        cli("export", make_run(drafting, baseline=WINNER[:3]), "--into", path, "--entry", "b", "-y").code == 0
+    )
     assert [model["cmd"] for model in yaml.safe_load(path.read_text())["models"].values()] == [
         "numactl --interleave=all /opt/llama-server -m /g/a.gguf -md /g/d.gguf",
         "docker run -v /g:/models llama.cpp -m /models/a.gguf -md /models/d.gguf",
@@ -221,10 +239,11 @@ def test_the_router_serves_a_preset_that_was_written_into(
     cli, measured, portable_path, mtp_model, tmp_path, port
 ):
     (path := tmp_path / "p.ini").write_text(f"[*]\nt = 2\n[mine] ; a note\nm = {mtp_model}\nc = 512\n")
-    run = measured(portable_path, mtp_model, "-c", "768", "-t", "1", "--no-repack")
+    defaults = [portable_path, "-m", mtp_model, "-c", "768"]
+    run = measured(portable_path, mtp_model, "-c", "768", "-t", "1", "--no-repack", baseline=defaults)
     assert cli("export", run, "--into", path, "--yes").code == 0
     with running([portable_path, "--models-preset", path, "--port", str(port)]) as router:
         await_health(router, url := f"http://127.0.0.1:{port}")
         assert chat(url, "mine")
         args = " ".join(httpx2.get(f"{url}/models").json()["data"][0]["status"]["args"])
-    assert all(flag in args for flag in ("--ctx-size 768", "--threads 1", "--no-repack"))
+    assert all(flag in args for flag in ("--ctx-size 512", "--threads 1", "--no-repack"))

@@ -16,6 +16,7 @@ _PATTERN_FLAGS = ("--override-tensor", "--override-tensor-draft", "--samplers")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # A sentence around the command, whose apostrophes open no quotes.
 _PROSE = r"\s*(?![^\n]*( -[\w-]|=))[A-Z][a-z]*(['\u2019][a-z]+)?[ ,:][^\n]*"
+_REMARK = r"(?i)\s*(@?rem\b|::).*"  # cmd's comments
 _OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -61,7 +62,7 @@ class Lexer:
 
     def statement(self) -> list[Word]:
         words: list[Word] = []
-        if self._take(_PROSE) or self._array():
+        if self._take(_PROSE) or self._array() or (self.shell == "cmd" and self._take(_REMARK)):
             return words
         while self._skip_space(continues=bool(words)):
             if self._take(r'("\$@"|\$[@*]|%\*|\$args|@args)(?!\S)'):  # a script's own arguments
@@ -205,9 +206,9 @@ class Lexer:
             if inner == "pwd":
                 return self.variables.get("PWD")
             is_sum = self.shell == "powershell" or inner.startswith("(")
-            return _arithmetic(inner, self.variables) if is_sum else None
-        if self.shell == "posix" and self._take(r"`[^`]*`|\$[@*\d]"):
-            return None
+            return self._arithmetic(inner) if is_sum else self._output_of(inner)
+        if self.shell == "posix" and (other := self._take(r"`([^`]*)`|\$[@*\d]")):
+            return other[1] and self._output_of(other[1])
         if nested := self._take(r"\$\{([A-Za-z_]\w*):?[-=](?=[^}]*[$\"'])"):
             default = self._default()
             return self._variable(nested[1]) or default
@@ -217,6 +218,14 @@ class Lexer:
             return None
         value = self._variable(match[1] or match[2])
         return match[3] if match[3] is not None and not value else value
+
+    def _output_of(self, command: str) -> str | None:
+        """Nothing is run. The caller may know the answer, and give it as a variable named $(COMMAND)."""
+        return self.variables.get(f"$({' '.join(command.split())})")
+
+    def _arithmetic(self, text: str) -> str | None:
+        known = re.sub(r"\$\(([\w -]+)\)", lambda use: self._output_of(use[1]) or use[0], text)
+        return _arithmetic(known, self.variables)
 
     def _default(self) -> str | None:
         """What follows :- up to its closing brace, which may hold variables of its own."""

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath, PureWindowsPath
 
@@ -10,11 +11,28 @@ from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.paths import names_file
 from mtptune.flags.tables.catalogue import looks_like_flag
 
+# By the words in the name of an image.
+_BACK_ENDS = {"CUDA": r"cuda|cu1\d", "ROCm": "rocm", "Vulkan": "vulkan", "SYCL": "intel|sycl", "MUSA": "musa"}
+_CPU_IMAGE = r"\bcpu\b|(ggml-org|ggerganov)/llama\.cpp:(server|full)(-[bv][\d.]+)?(@|$)"
+
 
 @dataclass(frozen=True)
 class Container:
     image: str
     mounts: tuple[tuple[str, str], ...] = ()  # each a path inside, and the host's path behind it
+
+    @property
+    def back_end(self) -> str | None:
+        """The GPU back end that the image's name tells of."""
+        names = (name for name, words in _BACK_ENDS.items() if re.search(rf"\b({words})", self.image))
+        return next(names, None)
+
+    @property
+    def has_gpu(self) -> bool | None:
+        """None where the image's name does not tell."""
+        if self.back_end:
+            return True
+        return False if re.search(_CPU_IMAGE, self.image) else None
 
     def on_host(self, path: str) -> str | None:
         return _moved(path, self.mounts)
@@ -40,6 +58,8 @@ class Pasted:
     container: Container | None = None
     folder: str | None = None  # that the server starts in, where the text says
     statement: str = ""  # of a script, as it stands there
+    copies_before: int = 0  # how often the statement's text stands earlier in the script, as in a comment
+    front: tuple[str, ...] = ()  # the words before its flags: wrappers with their options, and the program
 
     def on_host(self, path: str) -> str:
         if path in self.unresolved or not path or PureWindowsPath(path).is_absolute():

@@ -109,5 +109,4 @@ def _strip_page(text: str, shell: str) -> str:
         text = text[2:]  # root's prompt, not a comment
     text = re.sub(rf"(?m)^[ \t]*({_PROMPTS[shell]})", "", text)
     # A second-level prompt, or a quoted reply. Before anything but a flag, ">" may be a redirection.
-    text = re.sub(r"(?m)^> " if text.startswith("> ") else r"(?m)^> +(?=-)", "", text)
-    return re.sub(r"(?im)^[ \t]*(@?rem\b|::).*", "", text) if shell == "cmd" else text
+    return re.sub(r"(?m)^> " if text.startswith("> ") else r"(?m)^> +(?=-)", "", text)

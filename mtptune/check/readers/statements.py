@@ -3,7 +3,7 @@
 import ntpath
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -34,6 +34,7 @@ class Script:
     container: Container | None = None
     findings: tuple[Finding, ...] = ()
     depth: int = 0
+    text_before: str = ""  # all that precedes the statement that is being read
     repairs: set[str] = field(default_factory=set)
     ranked: list[tuple[int, Pasted]] = field(default_factory=list)  # each with how sure we are of it
 
@@ -43,9 +44,10 @@ class Script:
         return [pasted for rank, pasted in self.ranked if rank == best]
 
     def read_text(self, text: str) -> None:
-        lexer = Lexer(text, self.shell, self.variables)
+        lexer, outer = Lexer(text, self.shell, self.variables), self.text_before
         while not lexer.done:
             start, words = lexer.at, lexer.statement()
+            self.text_before = outer + text[:start]
             self._read(words, text[start : lexer.at].strip().rstrip(";&|"))
         self.repairs |= lexer.repairs
 
@@ -98,9 +100,9 @@ class Script:
         if exported or name in self.exported:
             self.exported[name] = value
 
-    def read_words(self, words: list[Word], statement: str = "") -> None:
-        """One command, which may start a container or another shell."""
-        env = dict(self.exported)
+    def read_words(self, words: list[Word], statement: str = "", line: Sequence[Word] = ()) -> None:
+        """Read one command, which may start a container or another shell. `line` is one that it ends."""
+        env, line = dict(self.exported), line or words
         prefix, dropped, words = _split_front(_after_start(words) if self.shell == "cmd" else words, env)
         if not words or self.depth > _DEEPEST:
             return
@@ -108,17 +110,17 @@ class Script:
             self, exported=env, variables=self.variables | known_values(env), depth=self.depth + 1
         )
         if contained := read_docker_run(words, inner.variables, Path(self.folder or ".")):
-            self.read_container(contained, statement)
+            self.read_container(contained, statement, line)
         elif nested := _shell_call(words):
             inner.shell, rest = nested
             if len(rest) == 1 or inner.shell != "cmd":
                 inner.read_text(rest[0].text)
             else:
-                inner.read_words(rest, statement)
+                inner.read_words(rest, statement, line)
         else:
-            self._add(prefix, dropped, _as_server(words), env, statement)
+            self._add(prefix, dropped, _as_server(words), env, statement, line)
 
-    def read_container(self, contained: Contained, statement: str = "") -> None:
+    def read_container(self, contained: Contained, statement: str = "", line: Sequence[Word] = ()) -> None:
         replace(
             self,
             shell="posix",
@@ -129,10 +131,16 @@ class Script:
             container=contained.container,
             findings=(*self.findings, *contained.findings),
             depth=self.depth + 1,
-        ).read_words(contained.words, statement)
+        ).read_words(contained.words, statement, line)
 
     def _add(
-        self, prefix: list[Word], dropped: list[str], words: list[Word], env: dict[str, Word], statement: str
+        self,
+        prefix: list[Word],
+        dropped: list[str],
+        words: list[Word],
+        env: dict[str, Word],
+        statement: str,
+        line: Sequence[Word],
     ) -> None:
         program, *args = (word.text for word in words)
         has_model = any(canonical(arg) in ("--model", "--hf-repo") for arg in args if looks_like_flag(arg))
@@ -152,8 +160,18 @@ class Script:
             program, tuple(args), tuple(w.text for w in prefix), {n: w.text for n, w in env.items()}
         )
         unresolved = frozenset(word.text for word in (*prefix, *words, *env.values()) if word.unresolved)
-        around = (self.raises_memlock, self.container, self.folder, statement)
-        self.ranked.append((rank, Pasted(command, tuple(findings), unresolved, *around)))
+        pasted = Pasted(
+            command,
+            tuple(findings),
+            unresolved,
+            self.raises_memlock,
+            self.container,
+            self.folder,
+            statement,
+            copies_before=self.text_before.count(statement) if statement else 0,
+            front=tuple(word.text for word in line[: len(line) - len(args)]),
+        )
+        self.ranked.append((rank, pasted))
 
 
 def known_values(env: Mapping[str, Word]) -> dict[str, str]:

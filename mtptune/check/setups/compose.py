@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,11 +18,12 @@ from mtptune.check.setups.entry import (
     Quote,
     Setups,
     Span,
+    first_own_word,
     indent_at,
     left_out,
     line_end,
+    own_lines,
     places_in,
-    whole_lines,
 )
 from mtptune.check.setups.variables import flag_of_variable
 from mtptune.check.setups.yaml_nodes import (
@@ -32,14 +33,15 @@ from mtptune.check.setups.yaml_nodes import (
     items,
     scalar,
     scalar_layout,
+    set_field,
     span_of,
-    with_field,
 )
 from mtptune.core.errors import InputError
 from mtptune.core.text import read_text
 from mtptune.core.yamlfile import MAX_BYTES, compose_yaml
-from mtptune.flags.tables.catalogue import canonical, looks_like_flag
+from mtptune.flags.tables.catalogue import canonical, looks_like_flag, role_of
 
+_WIDEST_GAP = 200  # characters between two items of a list
 _DEEPEST = 10  # of `extends`, and of defaults within defaults
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?)([-?+])([^{}]*))?\})")
 # Stand-ins for $, { and } in text that is final.
@@ -58,7 +60,7 @@ def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
         _add_service(contained, node, services, path, variables)
         script = Script("posix", {})
         script.read_container(contained)
-        entries += [Entry(name, pasted, _layout(text, node)) for pasted in script.commands[-1:]]
+        entries += [Entry(name, pasted, _layout(text, node, pasted.front)) for pasted in script.commands[-1:]]
         others += [name] * (not script.commands)
     return Setups("compose", entries, left_out(others))
 
@@ -150,20 +152,21 @@ def _item(word: str) -> str:
     return as_scalar(_escaped(word))
 
 
-def _layout(text: str, service: Node) -> Layout:
+def _layout(text: str, service: Node, front: Sequence[str]) -> Layout:
     own = fields(service)
     variables = list(_variable_places(text, service))
     command = own.get("command")
     if command is None or not is_within(command, service):
         words = [scalar(item) or "" for item in items(command)]
-        line = f"command: {as_scalar(scalar(command) or '') if scalar(command) else f'[{_joined(words)}]'}"
-        can_add = command is not None or "extends" not in own
-        return Layout(variables, unshared=(lambda _: with_field(text, service, line)) if can_add else None)
+        value = as_scalar(scalar(command) or "") if scalar(command) else f"[{_joined(words)}]"
+        if command is None and "extends" in own:
+            return Layout(variables)
+        return Layout(variables, unshare=lambda _: set_field(text, service, "command", value))
     scripts = [item for item in items(command) if re.search(r"llama\S*\s+-", scalar(item) or "")]
     if scalar(command) is not None or scripts:
-        layout = scalar_layout(text, [command, *scripts][-1], lambda word: _escaped(shlex.quote(word)))
+        layout = scalar_layout(text, [command, *scripts][-1], lambda word: _escaped(shlex.quote(word)), front)
     else:
-        layout = _list_layout(text, command)
+        layout = _list_layout(text, command, front)
     return replace(layout, places=[*variables, *layout.places], start=None)
 
 
@@ -171,32 +174,42 @@ def _joined(words: list[str]) -> str:
     return ", ".join(map(as_scalar, words))
 
 
-def _list_layout(text: str, node: Node) -> Layout:
+def _list_layout(text: str, node: Node, front: Sequence[str]) -> Layout:
     words = [(scalar(item) or "", span_of(item)) for item in items(node)]
     if not words:
         return Layout((), span_of(node)[1] - 1, lambda group: "".join(f"{_item(w)}, " for w in group))
     is_flow, end = getattr(node, "flow_style", False), words[-1][1][1]
 
-    def whole(first: int, last: int) -> Span:
-        start, stop = words[first][1][0], words[last][1][1]
-        if not is_flow:
-            return whole_lines(text, start, stop)
-        return (
-            (words[first - 1][1][1], stop) if first else (start, words[min(last + 1, len(words) - 1)][1][0])
-        )
+    first_kept = next((n for n, (word, _) in enumerate(words) if role_of(word) in ("model", "download")), 0)
+
+    def whole(first: int, last: int) -> list[Span]:
+        spans = [span for _, span in words[first : last + 1]]
+        if is_flow:
+            return [_flow_item(text, span, is_leading=last < first_kept) for span in spans]
+        return [own_lines(text, *span) for span in spans]
 
     gap = ", " if is_flow else f"\n{indent_at(text, end)}- "
+    first = first_own_word([word for word, _ in words], front)
+    flags = [one for one in words[first:] if looks_like_flag(one[0])]
     places = [
         replace(place, value=span, quote=_assigner(word.partition("=")[0], '"')) if "=" in word else place
-        for place, (word, span) in zip(
-            places_in(words, _item, whole), (one for one in words if looks_like_flag(one[0])), strict=True
-        )
+        for place, (word, span) in zip(places_in(words, _item, whole, first), flags, strict=True)
     ]
     return Layout(
         places,
         end if is_flow else line_end(text, end),
         lambda group: "".join(gap + _item(word) for word in group),
     )
+
+
+def _flow_item(text: str, span: Span, *, is_leading: bool) -> Span:
+    """Return an item of a list in brackets with one comma: that after it, if all before it might go too."""
+    start, end = span
+    before = re.search(r",\s*\Z", text[max(0, start - _WIDEST_GAP) : start])
+    if before and not is_leading:
+        return start - len(before[0]), end
+    after = re.compile(r"\s*,[ \t]*").match(text, end)
+    return start, after.end() if after else end
 
 
 def _variable_places(text: str, service: Node) -> Iterator[Place]:
@@ -207,10 +220,10 @@ def _variable_places(text: str, service: Node) -> Iterator[Place]:
         name = (scalar(item) or "").partition("=")[0]
         if flag := flag_of_variable(name):
             span = span_of(item)
-            yield Place(canonical(flag), whole_lines(text, *span), span, _assigner(name, text[span[0]]))
+            yield Place(canonical(flag), [own_lines(text, *span)], span, _assigner(name, text[span[0]]))
     for name, value in fields(node).items():
         if (flag := flag_of_variable(name)) and is_within(value, node):
-            yield Place(canonical(flag), whole_lines(text, *span_of(value)), span_of(value), _item)
+            yield Place(canonical(flag), [own_lines(text, *span_of(value))], span_of(value), _item)
 
 
 def _assigner(name: str, opening: str) -> Quote:

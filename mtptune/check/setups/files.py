@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
+from mtptune.check.readers.lexer import ESCAPES
 from mtptune.check.readers.pasted import Pasted
 from mtptune.check.readers.shell import guess_shell, read_script
 from mtptune.check.review import guess_family
 from mtptune.check.setups import compose, llama_swap, preset, systemd
+from mtptune.check.setups.branches import branching_variables
 from mtptune.check.setups.entry import Entry, Layout, Setups, command_layout
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
@@ -33,13 +35,20 @@ def setup_text(path: Path) -> str:
 
 
 def read_setup_file(path: Path) -> Setups:
-    return read_setups(setup_text(path), path)
+    return read_setups(setup_text(path), path, counts_cores=True)
 
 
-def read_setups(text: str, path: Path | None = None, shell: str | None = None) -> Setups:
-    """`path` is where the text was read, if it was. Nothing in it is run."""
+def read_setups(
+    text: str, path: Path | None = None, shell: str | None = None, *, counts_cores: bool = False
+) -> Setups:
+    """Find the servers in a text, which was read from `path` if it has one. Nothing in it is run.
+
+    With `counts_cores`, the text is taken to run on this machine, so that $(nproc) has a value.
+    """
     # A secret stays a variable's name, so that it is not printed.
     environ = {name: value for name, value in os.environ.items() if not is_secret(name)}
+    if counts_cores:
+        environ |= _core_counts()
     file = path or Path("server")
     unfenced = re.sub(r"(?m)^```.*", lambda fence: " " * len(fence[0]), text)
     if text.startswith("#!") or (found := _structured(unfenced, file, environ)) is None:
@@ -52,12 +61,20 @@ def read_setups(text: str, path: Path | None = None, shell: str | None = None) -
     return found
 
 
+def _core_counts() -> dict[str, str]:
+    """What these commands print here, under the names by which the lexer asks for it."""
+    every = os.cpu_count() or 1
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else every
+    return {"$(nproc)": str(usable), "$(nproc --all)": str(every), "$(getconf _NPROCESSORS_ONLN)": str(every)}
+
+
 def _structured(text: str, path: Path, environ: Mapping[str, str]) -> Setups | None:
     if re.search(r"(?m)^\s*(\[(Service|Container)\]|Environment(File)?=)", text):
         return systemd.read(text, path, environ)
-    for read, top_key, own_key in ((compose.read, "services", "image"), (llama_swap.read, "models", "cmd")):
+    for read, top_key in ((compose.read, "services"), (llama_swap.read, "models")):
         if re.search(rf"""(?m)(^|\A\s*{{\s*)["']?{top_key}["']?\s*:""", text):
             return _read_yaml(read, text, path, environ)
+    for read, own_key in ((compose.read, "image"), (llama_swap.read, "cmd")):
         if re.search(_KEY.format(own_key), text):  # a part of such a file, or only JSON in a command
             with suppress(InputError):
                 if (found := _read_yaml(read, text, path, environ)).entries:
@@ -88,16 +105,18 @@ def _is_preset(text: str) -> bool:
 def _script(text: str, path: Path | None, shell: str, environ: Mapping[str, str]) -> Setups:
     folder = str(path.absolute().parent) if path else None
     own = {"~dp0": folder + os.sep, "PSScriptRoot": folder} if folder and shell != "posix" else {}
-    entries, position, seen = [], 0, Counter[str]()
+    entries, seen = [], Counter[str]()
     for pasted in read_script(text, shell, dict(environ) | own):
         name = _name_of(pasted)
         seen[name] += 1
-        layout = Layout()
-        if pasted.statement and (start := text.find(pasted.statement, position)) >= 0:
-            position = start + len(pasted.statement)
-            new_line = {"posix": " \\", "cmd": " ^", "powershell": " `"}[shell]
-            layout = command_layout(text, (start, position), partial(quote_for, shell), new_line=new_line)
-        entries.append(Entry(name if seen[name] == 1 else f"{name}-{seen[name]}", pasted, layout, shell))
+        entry = Entry(name if seen[name] == 1 else f"{name}-{seen[name]}", pasted, shell=shell)
+        copies = re.finditer(re.escape(pasted.statement), text) if pasted.statement else iter(())
+        if found := next(islice(copies, pasted.copies_before, None), None):
+            quote, new_line = partial(quote_for, shell), f" {ESCAPES[shell]}"
+            layout = command_layout(text, found.span(), quote, pasted.front, new_line=new_line)
+            branching = branching_variables(text[: found.start()], pasted.statement, shell)
+            entry = replace(entry, layout=layout, branching=branching)
+        entries.append(entry)
     return Setups("script", entries)
 
 

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from yaml import Node
 from mtptune.check.readers.containers import assignments
 from mtptune.check.readers.lexer import Lexer, Word
 from mtptune.check.readers.statements import Script
-from mtptune.check.setups.entry import Entry, Layout, Setups, left_out
+from mtptune.check.setups.entry import Edit, Entry, Layout, Setups, left_out
 from mtptune.check.setups.yaml_nodes import (
     as_scalar,
     fields,
@@ -19,8 +19,8 @@ from mtptune.check.setups.yaml_nodes import (
     items,
     scalar,
     scalar_layout,
+    set_field,
     span_of,
-    with_field,
 )
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
@@ -56,7 +56,8 @@ def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
         script.read_words([_word(w) for w in _split(cmd.replace("${PORT}", str(port)), shell, name)])
         port += "${PORT}" in cmd
         if script.commands:
-            entries[name] = Entry(name, script.commands[-1], _layout(text, node, macros), shell)
+            pasted = script.commands[-1]
+            entries[name] = Entry(name, pasted, _layout(text, node, macros, pasted.front), shell)
         else:
             others.append(name)
     return Setups("llama-swap", [entries[name] for name in models if name in entries], left_out(others))
@@ -99,13 +100,13 @@ def _split(cmd: str, shell: str, name: str) -> list[str]:
         raise InputError(f"The cmd of {name} has a quote that is never closed.", "Close it.") from error
 
 
-def _layout(text: str, model: Node, macros: Mapping[str, str]) -> Layout:
+def _layout(text: str, model: Node, macros: Mapping[str, str], front: Sequence[str]) -> Layout:
     cmd = fields(model)["cmd"]
     if not is_within(cmd, model):
-        return Layout(unshared=lambda _: with_field(text, model, f"cmd: {as_scalar(cmd.value)}"))
+        return Layout(unshare=lambda _: set_field(text, model, "cmd", as_scalar(cmd.value)))
     start, end = span_of(cmd)
 
-    def unshared(flags: Iterable[str]) -> str:
+    def unshare(flags: Iterable[str]) -> list[Edit]:
         def written_out(use: re.Match[str]) -> str:
             value = _without_comments(macros.get(use[1], ""))
             whole = _expanded(value, macros, {})
@@ -113,6 +114,8 @@ def _layout(text: str, model: Node, macros: Mapping[str, str]) -> Layout:
                 return use[0]
             return " ".join(line.strip().removesuffix("\\").strip() for line in value.strip().split("\n"))
 
-        return text[:start] + _MACRO.sub(written_out, text[start:end]) + text[end:]
+        uses = _MACRO.finditer(text, start, end)
+        live = (use for use in uses if "#" not in text[text.rfind("\n", 0, use.start()) + 1 : use.start()])
+        return [(use.span(), written) for use in live if (written := written_out(use)) != use[0]]
 
-    return replace(scalar_layout(text, cmd, for_llama_swap), unshared=unshared)
+    return replace(scalar_layout(text, cmd, for_llama_swap, front), unshare=unshare)

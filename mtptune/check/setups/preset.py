@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mtptune.check.readers.pasted import Pasted
-from mtptune.check.setups.entry import Entry, Layout, Place, Setups, line_end, whole_lines
+from mtptune.check.setups.entry import Entry, Layout, Place, Setups, line_end, own_lines
 from mtptune.check.setups.variables import as_flag, flag_of_variable
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
@@ -47,7 +47,8 @@ def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
             flag, section = _flag(found["key"]), sections[name]
             section.groups[canonical(flag).replace("--no-", "--")] = group = as_flag(flag, found["value"])
             section.findings += _slips(found["key"], found["value"], number)
-            whole, section.end = whole_lines(text, *found.span()), line_end(text, found.end())
+            whole = [own_lines(text, found.start("key"), found.end("value"))]
+            section.end = line_end(text, found.end())
             section.places.append(
                 Place(canonical(group[0] if group else flag), whole, found.span("value"), str)
             )

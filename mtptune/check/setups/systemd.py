@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mtptune.check.readers.containers import Contained, assignments, read_env_file, take_option
 from mtptune.check.readers.lexer import Word
+from mtptune.check.readers.pasted import Pasted
 from mtptune.check.readers.statements import Script, known_values
 from mtptune.check.setups.entry import Entry, Layout, Setups, Span, command_layout
 from mtptune.core.findings import Finding
@@ -52,7 +53,8 @@ def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
     for file in words("EnvironmentFile"):
         optional = file.text.startswith("-")
         env |= read_env_file(path.parent / file.text.removeprefix("-"), [] if optional else findings)
-    variables = {"HOME": specifiers["h"]} | known_values(env)
+    outputs = {name: value for name, value in environ.items() if name.startswith("$(")}  # for `sh -c`
+    variables = {"HOME": specifiers["h"]} | outputs | known_values(env)
     script = Script("posix", variables, env, findings=tuple(findings))
     script.raises_memlock = [word.text for word in words("LimitMEMLOCK")[-1:]] == ["infinity"]
     for folder in words("WorkingDirectory")[-1:]:
@@ -67,8 +69,10 @@ def read(text: str, path: Path, environ: Mapping[str, str]) -> Setups:
         script.read_container(contained)
     elif command:
         script.read_words([replace(command[0], text=command[0].text.lstrip("-+!:")), *command[1:]])
-    layout = _layout(text, starts[-1].span if starts else None)
-    return Setups("systemd", [Entry(path.stem, pasted, layout) for pasted in script.commands[-1:]])
+    span = starts[-1].span if starts else None
+    return Setups(
+        "systemd", [Entry(path.stem, one, _layout(text, span, one)) for one in script.commands[-1:]]
+    )
 
 
 def _settings(text: str, *, is_own: bool) -> Iterator[_Setting]:
@@ -115,9 +119,8 @@ def _expanded(words: list[Word], variables: Mapping[str, str]) -> Iterator[Word]
         yield Word(text, unresolved=word.unresolved or unknown)
 
 
-def _layout(text: str, span: Span | None) -> Layout:
-    if span is None:
-        return Layout()
-    if inner := re.search(r"""sh -\w*c (["'])(.*)\1\s*$""", text[: span[1]][span[0] :], re.DOTALL):
-        span = (span[0] + inner.start(2), span[0] + inner.end(2))
-    return command_layout(text, span, lambda word: for_systemd(word.replace("$", "$$")), new_line=" \\")
+def _layout(text: str, span: Span | None, pasted: Pasted) -> Layout:
+    def quote(word: str) -> str:
+        return for_systemd(word.replace("$", "$$"))
+
+    return command_layout(text, span, quote, pasted.front, new_line=" \\") if span else Layout()

@@ -1,10 +1,15 @@
 """YAML as the Go tools read it: every scalar is text, so that `-fa on` and `0.60` stay as typed."""
 
 import json
+import re
+from collections.abc import Sequence
 
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from mtptune.check.setups.entry import Layout, Quote, Span, command_layout, line_end
+from mtptune.check.setups.entry import Edit, Layout, Quote, Span, command_layout, line_end
+
+_ANCHOR = re.compile(r"&[^\s,\]}]+\s+")
+_ALIAS = re.compile(r"\s*:\s*(\*[^\s,\]}]+)")
 
 
 def fields(node: Node | None) -> dict[str, Node]:
@@ -39,22 +44,28 @@ def as_scalar(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def scalar_layout(text: str, node: Node, quote: Quote) -> Layout:
+def scalar_layout(text: str, node: Node, quote: Quote, front: Sequence[str]) -> Layout:
     """Of a command line that is one scalar, in any of YAML's styles."""
     (start, end), style = span_of(node), getattr(node, "style", None)
+    if anchor := _ANCHOR.match(text, start):
+        start = anchor.end()
     if style in ("|", ">"):
         span = (line_end(text, start), end)
         continued = " \\" if "\\\n" in text[start:end] else ""
-        return command_layout(text, span, quote, new_line=continued)
+        return command_layout(text, span, quote, front, new_line=continued)
     if style == '"':
-        return command_layout(text, (start + 1, end - 1), lambda word: as_scalar(quote(word))[1:-1])
+        return command_layout(text, (start + 1, end - 1), lambda word: as_scalar(quote(word))[1:-1], front)
     if style == "'":
-        return command_layout(text, (start + 1, end - 1), lambda word: quote(word).replace("'", "''"))
-    return command_layout(text, (start, end), quote)
+        return command_layout(text, (start + 1, end - 1), lambda word: quote(word).replace("'", "''"), front)
+    return command_layout(text, (start, end), quote, front)
 
 
-def with_field(text: str, mapping: Node, line: str) -> str:
-    """A new first field, since only there is the place sure whatever the others hold."""
+def set_field(text: str, mapping: Node, name: str, value: str) -> list[Edit]:
+    """Return the edit that gives a mapping a field of its own, in place of an alias or a merged one."""
+    for key, _ in mapping.value:
+        if key.value == name and (alias := _ALIAS.match(text, key.end_mark.index)):
+            return [(alias.span(1), value)]
+    # As the first field, since only there is the place sure whatever the others hold.
     first = mapping.value[0][0].start_mark
     gap = ", " if getattr(mapping, "flow_style", None) else "\n" + " " * first.column
-    return f"{text[: first.index]}{line}{gap}{text[first.index :]}"
+    return [((first.index, first.index), f"{name}: {value}{gap}")]

@@ -4,6 +4,11 @@ from mtptune.flags.tables.catalogue import canonical, role_of
 
 _SPEED_ROLES = ("speed", "gpu", "drafting")
 
+# They bear on speed, but in work that a sweep does not time (images, branching chats), or on which devices.
+USERS_OWN = frozenset(
+    map(canonical, ("--device", "--rpc", "--swa-full", "--mmproj-offload", "--no-mmproj-offload", "-tm"))
+)
+
 # Flags that turn speculation on. Which of them does depends on the dialect.
 _DRAFTING = frozenset({"--spec-type", "--spec-stage", "--multi-token-prediction", "--model-draft"})
 

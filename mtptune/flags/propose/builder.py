@@ -1,5 +1,6 @@
 """A proposal while it is being made: the settings so far, and the reason for each."""
 
+from collections.abc import Collection
 from typing import Any
 
 from mtptune.flags.candidate import Candidate
@@ -10,8 +11,9 @@ from mtptune.flags.tables.settings import Settings
 
 
 class Builder:
-    def __init__(self, setup: Setup, fixed: Settings) -> None:
+    def __init__(self, setup: Setup, fixed: Settings, left: Collection[str] = ()) -> None:
         self.setup, self.fixed, self.traits = setup, fixed, setup.build.traits
+        self.left = left  # settings that stay the engine's own, unless they are fixed
         self.candidate = Candidate(setup, fixed)
         self.model = self.candidate.known_model
         self.reasons: dict[str, str] = {}  # also for settings that are left out
@@ -25,7 +27,7 @@ class Builder:
 
     def choose(self, name: str, value: Any, reason: str) -> None:
         """What the user fixed is never changed."""
-        if not self.is_fixed(name):
+        if not self.is_fixed(name) and name not in self.left:
             if value != getattr(self.settings, name):
                 self.candidate = self.candidate.changed(**{name: value})
             self.reasons[name] = reason

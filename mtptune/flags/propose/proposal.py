@@ -1,6 +1,6 @@
 """The settings to start from for one model, machine and build, with a reason for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -99,10 +99,10 @@ def propose(setup: Setup, fixed: Settings = _NOTHING_FIXED, program: str = "llam
     )
 
 
-def build(setup: Setup, fixed: Settings) -> Builder:
-    """The settings of the proposal, without its estimates and findings."""
+def build(setup: Setup, fixed: Settings, left: Collection[str] = ()) -> Builder:
+    """The settings of the proposal, without its estimates and findings. It chooses none of those `left`."""
     _check_input(setup, fixed)
-    plan = _plan_that_fits(setup, fixed)
+    plan = _plan_that_fits(setup, fixed, left)
     for name in plan.candidate.render().unsupported:
         plan.leave(name, "This build has no flag for it.")
     return plan
@@ -121,11 +121,11 @@ def _check_input(setup: Setup, fixed: Settings) -> None:
         )
 
 
-def _plan_that_fits(setup: Setup, fixed: Settings) -> Builder:
+def _plan_that_fits(setup: Setup, fixed: Settings, left: Collection[str]) -> Builder:
     """The context is halved only where that makes the whole fit."""
 
     def plan_for(ctx: int, why: str) -> Builder:
-        plan = Builder(setup, fixed)
+        plan = Builder(setup, fixed, left)
         plan.choose("ctx", ctx * (fixed.slots or 1), why)
         for step in _STEPS:
             step(plan)

@@ -40,13 +40,13 @@ class Engine:
             "dialect": self.caps.dialect,
             "version": self.version,
             "fingerprint": self.fingerprint,
+            "gpu": self.caps.gpu,
+            "back_ends": list(self.back_ends),
         }
 
     def to_json(self) -> dict[str, Any]:
         return self.identity() | {
             "family": self.caps.family,
-            "gpu": self.caps.gpu,
-            "back_ends": list(self.back_ends),
             "devices": None if self.devices is None else list(self.devices),
             "isa": None if self.caps.isa is None else list(self.caps.isa),
         }

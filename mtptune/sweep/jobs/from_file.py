@@ -51,6 +51,12 @@ class EntrySweep:
         if (self.folder / HEADER).is_file():
             share_s = max(share_s, read_record(self.folder / HEADER, Header).budget_s)
         command, findings = self._baseline()
+        if names := ", ".join(self.entry.branching):
+            message = (
+                f"The script's branches give {names} different values. This is the last branch's command."
+            )
+            fix = "Give each branch a command of its own, so that each is tuned and can be written back."
+            findings.append(Finding("one-branch-tuned", "warning", message, fix))
         options = replace(self.options, baseline=str(command), shell="posix")
         request = replace(self.request, limits=replace(self.request.limits, budget_s=max(1, int(share_s))))
         job = prepare_sweep(options.in_folder(self.folder), request)
@@ -73,7 +79,14 @@ class EntrySweep:
         env = {name: value for name, value in command.env.items() if value not in pasted.unresolved}
         if not pasted.container and self.setups.format != "preset":
             return replace(command, env=env), []
-        program = str(find_engine(next(iter(self.options.engines), family)).path)
+        engine = find_engine(next(iter(self.options.engines), family))
+        program = str(engine.path)
+        if pasted.container and {pasted.container.has_gpu, engine.caps.gpu} == {True, False}:
+            theirs, ours = ("a GPU", "none") if pasted.container.has_gpu else ("no GPU", "one")
+            raise InputError(
+                f"Its image {pasted.container.image} uses {theirs}, and '{engine.name}' uses {ours}.",
+                "Name a build for the same devices with --engine.",
+            )
         env = {name: value for name, value in env.items() if RUN_FOLDER.keeps_variable(name, value)}
         if not pasted.container:
             return replace(command, program=program, env=env), []

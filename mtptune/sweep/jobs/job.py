@@ -1,5 +1,6 @@
 """One run from start to end: open its folder, let its strategy work, and write what it found."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from mtptune.sweep.measure.runner import ServerRunner
 from mtptune.sweep.measure.session import NotStoredError, Session
 from mtptune.sweep.quality.gate import CacheGate, loss_findings
 from mtptune.sweep.runs.draft_curve import curves
-from mtptune.sweep.runs.folder import RESULT, Run, load_run, read_samples, to_json
+from mtptune.sweep.runs.folder import HEADER, RESULT, Run, load_run, read_record, read_samples, to_json
 from mtptune.sweep.runs.header import METHOD, Header
 from mtptune.sweep.runs.result import Result
 from mtptune.sweep.runs.status import STATUS
@@ -64,13 +65,18 @@ class Job:
 
 def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | None = None) -> Run:
     """On this machine, unless `hosts` are given."""
+    earlier_budget_s = read_record(folder / HEADER, Header).budget_s if (folder / HEADER).is_file() else 0
     with open_store(folder, job.header) as store:
         if job.gate and store.header.cache_losses is None:
             store.amend(cache_losses=job.gate.measure(folder, progress))
         header, request = store.header, job.request
         if store.earlier:
             progress(f"Resuming: {len(store.earlier)} samples are already in {folder}", None)
-        if header.method != METHOD and not header.earlier_budgets_s and (ended := load_run(folder)).result:
+        if (
+            header.method != METHOD
+            and (ended := load_run(folder)).result
+            and _has_ended(ended, earlier_budget_s)
+        ):
             write_tables(folder, ended.samples)
             write_atomic(folder / RESULT, to_json(ended.result, indent=2))
             return ended
@@ -78,7 +84,7 @@ def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | 
         workloads = job.workloads_for(header)
         session = Session(
             hosts or ServerRunner(folder / "logs", job.texts, job.remote, identities),
-            workloads if header.method == METHOD else request.first_workloads(workloads),
+            request.first_workloads(workloads) if header.method == 1 else workloads,
             Metric(request.objective, request.tokens),
             request.limits,
             earlier=store.earlier,
@@ -111,6 +117,13 @@ def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | 
             with suppress(OSError):
                 (folder / STATUS).unlink()
         return write(found)
+
+
+def _has_ended(run: Run, earlier_budget_s: float) -> bool:
+    """Whether its result is final, covers every sample, and has not been given more time since."""
+    assert run.header and run.result
+    is_current = math.isclose(run.result.seconds, sum(sample.seconds for sample in run.samples), abs_tol=0.1)
+    return run.result.is_final and is_current and run.header.budget_s <= earlier_budget_s
 
 
 def _completed(

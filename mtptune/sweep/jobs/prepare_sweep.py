@@ -7,10 +7,10 @@ from mtptune.check.user_command import Typed
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.flags.candidate import Candidate
-from mtptune.flags.commands.argv import joined, split_flags, without_address
+from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.reading import read_settings
-from mtptune.flags.commands.roles import is_about_speed
+from mtptune.flags.commands.roles import USERS_OWN, is_about_speed
 from mtptune.flags.rules.template import needs_jinja
 from mtptune.flags.tables.catalogue import canonical, role_of
 from mtptune.flags.tables.settings import CHANGES_OUTPUT, TABLE, Settings
@@ -29,7 +29,7 @@ from mtptune.sweep.measure.config import as_typed
 from mtptune.sweep.measure.plan import Strategy
 from mtptune.sweep.quality.gate import USUAL_TYPES, CacheGate, Pairs, cache_pairs, passing
 from mtptune.sweep.quality.text import quality_text
-from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.header import METHOD, Header
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.samples.sample import BASELINE
 from mtptune.sweep.steps.seeds import seeds
@@ -66,12 +66,14 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
         return _space(site, machine, fixed, allowed, request, adds_jinja=adds_jinja)
 
     def planned_for(header: Header) -> Strategy:
-        if header.method == 1:
-            space = space_on(header.profile, adds_jinja=False)
-            return CarriedOver(space, strategy(space)) if options.kind != "drafter" else strategy(space)
-        if header.cache_losses is not None:
-            return strategy(space_on(header.profile, passing(pairs, header.cache_losses)))
-        return strategy(first if header.profile == here else space_on(header.profile))
+        allowed = pairs if header.cache_losses is None else passing(pairs, header.cache_losses)
+        if header.method == METHOD:
+            is_first = header.profile == here and header.cache_losses is None
+            return strategy(first if is_first else space_on(header.profile, allowed))
+        space = space_on(header.profile, allowed, adds_jinja=header.method > 1)
+        if options.kind == "drafter" or header.earlier_budgets_s:
+            return strategy(space)
+        return CarriedOver(space, strategy(space))
 
     first = space_on(here)
     request.check_room(first.context_tokens)
@@ -157,11 +159,15 @@ def _inherited(typed: Typed, objective: Objective = Objective.DECODE) -> Setting
     kept = CHANGES_OUTPUT | {name for name, row in TABLE.items() if remote and row.scales_with == "vram"}
     kept |= {name for name, row in TABLE.items() if row.is_about_reuse and objective != Objective.TURN}
     values = {name: value for name, value in settings.given().items() if name in kept}
+    flags = Flags(split_flags(typed.command.args, typed.engine.caps))
+    if any(flag in flags for flag in ("--mmproj", "--embedding", "--rerank")):
+        # An image, or a text to embed, has to fit in one micro-batch.
+        values |= {name: settings.or_default(name, typed.engine.caps.traits) for name in ("batch", "ubatch")}
     groups = split_flags(settings.extra, typed.engine.caps)
     extra = joined(
         g
         for g in groups
-        if not is_about_speed(g[0]) or (remote and role_of(g[0]) == "gpu") or canonical(g[0]) == "--device"
+        if not is_about_speed(g[0]) or (remote and role_of(g[0]) == "gpu") or canonical(g[0]) in USERS_OWN
     )
     return Settings.from_values({"ctx": typed.model.context_length} | values | {"extra": extra})
 

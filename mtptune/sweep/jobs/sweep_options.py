@@ -27,7 +27,7 @@ class SweepOptions:
     shell: str | None = None
     private_env: Mapping[str, str] = field(
         default_factory=dict, repr=False
-    )  # of the baseline, beside its text
+    )  # of the baseline
     grid: Path | None = None
     shared: str | None = None
     crowds: Sequence[int] = ()

@@ -9,9 +9,9 @@ from mtptune.probe.match import differences
 from mtptune.probe.profile import Profile
 from mtptune.sweep.runs.result import CacheLoss, Kind, Record
 
-# 1: prompts in the file's order, no --jinja, and no workload for reasoning. A run keeps the one it began
-# with.
-METHOD = 2
+# How a run chooses prompts and commands. It keeps the one that it began with.
+# 1: prompts in the file's order, no --jinja, and no workload for reasoning. 2: rivals have one slot.
+METHOD = 3
 
 
 class Header(Record):
@@ -46,8 +46,8 @@ class Header(Record):
             {"budget_s": stored.budget_s} if self.budget_s > stored.budget_s else {}
         )
         before = stored.request
-        if stored.method == 1 and before.get("baseline"):
-            # Some flags that rivals took from the baseline as `extra` have become settings.
+        if stored.method < METHOD and before.get("baseline"):
+            # Rivals now take more from the baseline, and some of it as settings instead of `extra`.
             named = {name: value for name, value in before["set"].items() if name != "extra"}
             before, asked = before | {"set": named}, asked | {"set": {n: asked["set"].get(n) for n in named}}
         return [

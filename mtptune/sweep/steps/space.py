@@ -105,7 +105,8 @@ class Space:
 
     def around(self, engine: Engine, fixed: Settings) -> Settings:
         if (key := (engine.name, fixed)) not in self._proposals:
-            settings = build(self.setup(engine, fixed.draft_model), fixed).settings
+            # How many requests are served at once is the user's to decide, also where they leave it open.
+            settings = build(self.setup(engine, fixed.draft_model), fixed, left=("slots",)).settings
             self._proposals[key] = settings if self.adds_jinja else settings.replace(jinja=fixed.jinja)
         return self._proposals[key]
 

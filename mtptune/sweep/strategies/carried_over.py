@@ -7,7 +7,7 @@ from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.measure.plan import Step, Strategy
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.result import Result
-from mtptune.sweep.samples.sample import BASELINE, CONFIRM, CONTEXT, RECORD
+from mtptune.sweep.samples.sample import BASELINE, CONFIRM, CONTEXT
 from mtptune.sweep.steps import finalists
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, confirm
@@ -33,11 +33,7 @@ class CarriedOver:
             for s in met.values()
             if s.engine in engines
         ]
-        if (
-            not rivals
-            or any(sample.stage == RECORD for sample in stored)
-            or any(one.id not in met for one in rivals)
-        ):
+        if not rivals or any(one.id not in met for one in rivals):
             return self.fresh.run(session)
         baseline = working_baseline(session, CONFIRM, [self.space.baseline])
         workloads = {
