@@ -65,7 +65,8 @@ def launch(entry, prompts, tokens):
             server.kill()
 
 
-def main(folder, rounds):
+def retime(folder, rounds):
+    """Return the winner's gain, and the ends of its 95% interval."""
     result = json.loads((folder / "result.json").read_text())
     tokens = json.loads((folder / "run.json").read_text())["request"]["tokens"]
     seen = {json.loads(line)["prompt"] for line in (folder / "samples.jsonl").read_text().splitlines()}
@@ -80,8 +81,13 @@ def main(folder, rounds):
         logs.append(statistics.fmean(math.log(best / base) for best, base in pairs))
     mean = statistics.fmean(logs)
     half = student.ppf(0.975, rounds - 1) * statistics.stdev(logs) / math.sqrt(rounds)
-    print("reported {gain:.2f} ({gain_low:.2f} to {gain_high:.2f})".format(**result["best"]))
-    print(f"retimed  {math.exp(mean):.2f} ({math.exp(mean - half):.2f} to {math.exp(mean + half):.2f})")
+    return [math.exp(log) for log in (mean, mean - half, mean + half)]
+
+
+def main(folder, rounds):
+    best = json.loads((folder / "result.json").read_text())["best"]
+    print("reported {gain:.2f} ({gain_low:.2f} to {gain_high:.2f})".format(**best))
+    print("retimed  {:.2f} ({:.2f} to {:.2f})".format(*retime(folder, rounds)))
 
 
 if __name__ == "__main__":

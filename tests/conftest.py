@@ -128,7 +128,17 @@ def ik_path():
     return Path(os.environ["MTPTUNE_TEST_IK"])
 
 
-@pytest.fixture(scope="session", params=["portable", "ik"])
+@pytest.fixture(scope="session")
+def quick_path():
+    from mtptune.launch.builds.install import install_quick
+
+    return cached(install_quick).path
+
+
+# The quick build has to be compiled, so it takes the portable one's place only when asked.
+@pytest.fixture(
+    scope="session", params=["quick" if os.environ.get("MTPTUNE_TEST_QUICK") else "portable", "ik"]
+)
 def server_path(request):
     """One suite for both engines."""
     return request.getfixturevalue(f"{request.param}_path")
