@@ -14,13 +14,14 @@ from mtptune.check.setups.entry import Entry
 from mtptune.check.setups.variables import as_started
 from mtptune.check.trial_launch import Evidence, confined, try_command
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.core.files import home
+from mtptune.core.files import log_folder
 from mtptune.core.findings import Finding, merge_findings
 from mtptune.core.progress import Progress, silent
 from mtptune.flags.capabilities import Capabilities, of_dialect
 from mtptune.flags.cards import card_variables
 from mtptune.flags.commands.argv import Flags, joined, split_flags
 from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.privacy import keys_by_name, with_private_env
 from mtptune.flags.commands.quoting import write_command
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.dialects import DIALECTS
@@ -42,6 +43,7 @@ class Checkup:
     review: Review | None = None
     shell: str = "posix"
     evidence: Evidence | None = None
+    references: tuple[str, ...] = ()  # the variables that stand for keys in its commands
 
     @property
     def has_error(self) -> bool:
@@ -50,7 +52,7 @@ class Checkup:
     @property
     def corrected(self) -> str | None:
         """In the syntax of the shell that the command was pasted from."""
-        return write_command(self.review.command, self.shell) if self.review else None
+        return write_command(self.review.command, self.shell, self.references) if self.review else None
 
     def to_json(self) -> dict[str, Any]:
         evidence, review = self.evidence, self.review
@@ -58,6 +60,7 @@ class Checkup:
             "engine": review.dialect if review else evidence and evidence.facts.get("engine"),
             "argv": review and review.command.argv,
             "env": review and dict(review.command.env),
+            "private_env": review and list(review.command.private_env),
             "flags": [f._asdict() | {"words": list(f.words)} for f in review.flags] if review else [],
             "findings": [finding.to_json() for finding in self.findings],
             "command": self.corrected,
@@ -94,7 +97,7 @@ def check_entry(
     family = (log and log.facts.get("engine")) or family
     own = next((each for each in list_engines() if _is_own(each, entry.pasted.command)), None)
     started, notes = as_started(entry.pasted, family or (own.caps.family if own else None))
-    pasted, shell = replace(entry.pasted, command=started), entry.shell
+    pasted, references = _without_secrets(replace(entry.pasted, command=started))
     build = _choose_engine(engine, pasted.command, family, run=run)
     caps, program = _capabilities(build, engine, family)
     findings = [*pasted.findings, *notes, *_reading_findings(pasted, caps, guessed=engine is None)]
@@ -122,7 +125,26 @@ def check_entry(
     if pasted.container:  # where 127.0.0.1 would shut out everyone
         fix = "Add --api-key, or publish the port on 127.0.0.1 only."
         foreseen = [replace(f, fix=fix) if f.id == "open-server" else f for f in foreseen]
-    return Checkup(merge_findings(seen, findings, foreseen), pasted.command, result, shell, evidence)
+    return Checkup(
+        merge_findings(seen, findings, foreseen), pasted.command, result, entry.shell, evidence, references
+    )
+
+
+def _without_secrets(pasted: Pasted) -> tuple[Pasted, tuple[str, ...]]:
+    """Return what a review may quote, and the variables that stand for its keys."""
+    command, keys = keys_by_name(with_private_env(pasted.command), os.environ, pasted.unresolved)
+    findings = []
+    for finding in pasted.findings:
+        message = finding.message
+        if finding.id.startswith("unquoted-"):  # these quote a word
+            for name, value in keys.items():
+                message = message.replace(value, f"${{{name}}}")
+        findings.append(replace(finding, message=message))
+    if names := ", ".join(dict.fromkeys([*command.private_env, *keys])):
+        message = f"The corrected command takes {names} from the environment: their values are not shown."
+        findings.append(Finding("values-not-shown", "note", message, "Set them where you run it."))
+    unresolved = pasted.unresolved.intersection([*command.argv, *command.env.values()])
+    return replace(pasted, command=command, findings=tuple(findings), unresolved=unresolved), tuple(keys)
 
 
 def _is_own(engine: Engine, command: Command) -> bool:
@@ -265,7 +287,7 @@ def _run(result: Review, pasted: Pasted, engine: Engine, progress: Progress) -> 
 
 def _new_log(kind: str) -> Path:
     """A name that no other check is writing to. Only the latest logs are kept."""
-    folder = home() / "logs"
+    folder = log_folder()
     with suppress(OSError):
         for old in sorted(folder.glob("check-*.log"))[:-_LOGS_KEPT]:
             old.unlink()

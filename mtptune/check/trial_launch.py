@@ -69,7 +69,7 @@ def confined(command: Command, engine: Engine) -> tuple[Command, list[str]]:
     groups = split_flags(command.args, engine.caps)
     kept = [group for group in groups if PASTED.keeps_flag(group, engine.caps.dialect)]
     left_out = [
-        *(name for name in command.env if name not in env),
+        *(name for name in command.variables if name not in env),
         *(words[0] for words in wrappers if words not in pinning),
         *(group[0] for group in groups if group not in kept),
     ]

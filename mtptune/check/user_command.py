@@ -1,7 +1,7 @@
 """A command that the user typed, made ready to measure. Only a llama-server is ever started."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.paths import whole_search_path, with_whole_paths
+from mtptune.flags.commands.privacy import with_private_env, without_download_keys
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.wrappers import program_name, split_prefix
 from mtptune.flags.drafter_match import check_drafter
@@ -22,6 +23,7 @@ from mtptune.flags.tables.catalogue import canonical
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine, inspect_engine
 from mtptune.launch.builds.registry import find_engine, list_engines
+from mtptune.launch.server.access import key_left_out
 from mtptune.launch.trust import TYPED
 from mtptune.library.find import find_model, name_in, use_file
 from mtptune.model.chat_template import can_think
@@ -65,9 +67,14 @@ def read_typed(
     spare: str | None = None,
     model_path: Path | None = None,
     locate: Locate = Path,
+    private_env: Mapping[str, str] | None = None,
 ) -> Typed:
-    """`engine` replaces the command's program; `spare` and `model_path` stand in for what it lacks."""
-    command = without_address(parse_command(text, shell or guess_shell(text)))
+    """`engine` replaces the command's program; `spare` and `model_path` stand in for what it lacks.
+
+    `private_env` holds further variables, which were kept out of the text.
+    """
+    as_typed = parse_command(text, shell or guess_shell(text))
+    command = without_address(as_typed)
     for wrapper in split_prefix(command.prefix):
         if not TYPED.keeps_wrapper(wrapper):
             raise InputError(
@@ -89,9 +96,11 @@ def read_typed(
         (g[0], str(info.path)) if (info := paths.get(canonical(g[0]))) else with_whole_paths(g)
         for g in flags.groups
     ]
-    env = {n: whole_search_path(n, v) for n, v in command.env.items() if TYPED.keeps_variable(n, v)}
-    command = replace(command, program=str(build.path), args=joined(groups), env=env)
-    return _accepted(Typed(build, command, model, draft, ()))
+    variables = {**(private_env or {}), **command.env}
+    env = {n: whole_search_path(n, v) for n, v in variables.items() if TYPED.keeps_variable(n, v)}
+    command = replace(command, program=str(build.path), args=without_download_keys(joined(groups)), env=env)
+    findings = key_left_out(replace(as_typed, env=variables))
+    return _accepted(Typed(build, with_private_env(command), model, draft, tuple(findings)))
 
 
 def _take_model(flags: Flags, flag: str, locate: Locate) -> ModelInfo | None:
@@ -128,4 +137,4 @@ def _accepted(typed: Typed) -> Typed:
         f"This build does not take {', '.join(refused)}, so the command was translated before measuring."
     )
     finding = Finding("command-translated", "warning", message, "`mtptune check` explains each change.")
-    return replace(typed, command=reviewed.asked, findings=(finding,))
+    return replace(typed, command=reviewed.asked, findings=(*typed.findings, finding))

@@ -10,7 +10,7 @@ from mtptune.choose.measure import Measuring
 from mtptune.choose.options import Option
 from mtptune.cli.output import out, print_findings, print_line, print_next
 from mtptune.cli.running import fresh_folder, measuring
-from mtptune.core.files import write_atomic
+from mtptune.core.files import write_private
 from mtptune.core.findings import Finding
 from mtptune.core.printable import printable
 from mtptune.launch.builds.engine import Engine
@@ -33,12 +33,12 @@ def measure_and_plot(
             return work.of(options), work.findings
 
         choice = choose(asked, show, measure)
-    write_atomic(place / "choice.json", json.dumps(choice.to_json(), indent=2) + "\n")
+    write_private(place / "choice.json", json.dumps(choice.to_json(), indent=2) + "\n")
     if not (figure := shown.figure(choice)):
         return choice, None
     from mtptune.report.svg import standalone  # matplotlib is slow to import
 
-    write_atomic(place / shown.PLOT, standalone(figure))
+    write_private(place / shown.PLOT, standalone(figure))
     return choice, place / shown.PLOT
 
 

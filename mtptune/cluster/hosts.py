@@ -16,7 +16,7 @@ from distributed import Client, Future, Queue
 from mtptune.cluster import worker
 from mtptune.cluster.connection import workers_by_host
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.core.files import writing
+from mtptune.core.files import write_private
 from mtptune.core.findings import Finding
 from mtptune.launch.server.numa_eviction import Evictor
 from mtptune.sweep.jobs.job import Job
@@ -103,9 +103,7 @@ class _RemoteRunner:
                 replies.close()
         hosts.texts[self.host].tokenized |= texts.tokenized
         hosts.texts[self.host].history_chars |= texts.history_chars
-        with writing(hosts.logs):
-            hosts.logs.mkdir(exist_ok=True)
-            (hosts.logs / log_name(launch)).write_bytes(log)
+        write_private(hosts.logs / log_name(launch), log)
 
     def _order(self, trial: Trial, launch: int, waits: Waits) -> worker.Order:
         config, job = trial.config, self.hosts.job

@@ -12,7 +12,7 @@ from distributed import Queue
 from filelock import FileLock, Timeout
 
 from mtptune.core.errors import InputError
-from mtptune.core.files import home
+from mtptune.core.files import home, log_folder
 from mtptune.launch.server.numa_eviction import Evictor
 from mtptune.launch.server.server import log_ends
 from mtptune.sweep.jobs.host_setup import Site, read_site
@@ -71,7 +71,7 @@ def run_trial(order: Order) -> tuple[bytes, Texts]:
     """The server's log, and the prompts as tokens. Samples have gone ahead, each as it finished."""
     _forget_dask_variables()
     runner = ServerRunner(
-        home() / "logs" / "cluster",
+        log_folder() / "cluster",
         order.texts,
         None,
         order.identities,

@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mtptune.core.errors import InputError
@@ -63,7 +63,7 @@ def of_run(folder: Path, *, workload: str | None, engine: str | None, args: Sequ
     groups = winner.flags.groups
     env, env_findings = _environment(winner)
     kept = joined(filter(RUN_FOLDER.keeps_flag, groups))
-    command = with_engine_args(Command(str(build.path), kept, winner.command.prefix, env), args)
+    command = with_engine_args(replace(winner.command, program=str(build.path), args=kept, env=env), args)
     withheld = [
         Finding(
             "flag-left-out",

@@ -9,6 +9,7 @@ from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.deploy.profile_edit import append_result, editing
 from mtptune.deploy.winner import engine_record, finished
+from mtptune.flags.commands.privacy import flag_values, is_key, is_own_text
 from mtptune.flags.tables.settings import Settings
 from mtptune.probe.match import differences
 from mtptune.probe.profile import SharedModel, SharedResult
@@ -100,7 +101,10 @@ def _rounded(value: float | None) -> float | None:
 
 def _left_out(result: Result, entry: SharedResult) -> list[Finding]:
     findings = output_findings(result.best, result.baseline)
-    if raw := [*result.best.env, *Settings.from_values(result.best.settings).extra]:
+    extra = Settings.from_values(result.best.settings).extra
+    hidden = {index for index, flag, value in flag_values(extra) if is_key(flag) or is_own_text(flag, value)}
+    words = [word for index, word in enumerate(extra) if index not in hidden]
+    if raw := [*result.best.env, *result.best.private_env, *words]:
         message = (
             f"A profile holds only named settings, so the entry lacks part of the measured command: "
             f"{' '.join(raw)}. Others may not see the same speed."

@@ -13,17 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mtptune.core.errors import InputError
-from mtptune.core.secrets import is_secret
 from mtptune.flags.commands.argv import Words
+from mtptune.flags.commands.privacy import steers
 from mtptune.flags.commands.wrappers import only_pins, program_name, wrapper_length
 from mtptune.flags.tables.catalogue import canonical, meanings, role_of
 from mtptune.launch.builds.registry import list_engines
 
-_TUNING = re.compile(
-    r"(GGML|LLAMA|IK|CUDA|HIP|ROCR|HSA|GPU|AMD|RADV|ONEAPI|SYCL|ZES|OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|MALLOC)_\w+",
-    re.ASCII,
-)
-_NAMES_CODE = re.compile("PATH|LIB|INJECT|TOOL|FILE|DIR$|KEY|TOKEN$")
+_NAMES_CODE = re.compile("PATH|LIB|PRELOAD|TOOL|FILE|DIR$")
 _ADDRESS_VARIABLES = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_SSL")
 _SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin")
 
@@ -56,7 +52,7 @@ class Source:
 
     def keeps_variable(self, name: str, value: str) -> bool:
         if self.own:
-            return not (is_secret(name) or name.startswith(_ADDRESS_VARIABLES))
+            return not name.startswith(_ADDRESS_VARIABLES)
         # The engines read LLAMA_ARG_RPC as --rpc.
         as_flag = "--" + name.removeprefix("LLAMA_").removeprefix("ARG_").lower().replace("_", "-")
         return _is_tuning(name, value) and self.keeps_flag((as_flag,))
@@ -88,7 +84,7 @@ def reach(group: Words) -> str | None:
 def _is_tuning(name: str, value: str) -> bool:
     """Whether a variable belongs to an engine or its libraries, and names no file or program."""
     plain_value = re.fullmatch(r"[\w ,.:{}()+=-]*", value, re.ASCII)
-    return bool(_TUNING.fullmatch(name) and plain_value and not _NAMES_CODE.search(name))
+    return bool(steers(name, value) and plain_value and not _NAMES_CODE.search(name))
 
 
 def split_prefix(argv: Sequence[str]) -> tuple[Words, Words]:
@@ -126,14 +122,15 @@ def check_program(program: str, folder: Path) -> None:
     )
 
 
-def check_environment(env: Mapping[str, str]) -> None:
+def check_environment(env: Mapping[str, str], private_names: Sequence[str] = ()) -> None:
     """A variable that a run folder may not keep passes only if the user has set it to the same value."""
-    for name, value in env.items():
+    for name in (*env, *private_names):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise InputError(
                 f"The run's command sets {name!r}, which is not the name of a variable.",
                 "Restore the folder from a copy, or start a new run.",
             )
+    for name, value in env.items():
         if not RUN_FOLDER.keeps_variable(name, value) and os.environ.get(name) != value:
             raise InputError(
                 f"The run's command sets {name}. Only variables that tune the engine are taken from a run "

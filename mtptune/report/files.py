@@ -8,6 +8,7 @@ from mtptune.core.files import write_atomic, writing
 from mtptune.report.compose import compose
 from mtptune.report.document import Figure
 from mtptune.report.markdown import render_markdown
+from mtptune.report.redact import public
 from mtptune.sweep.runs.folder import Run
 
 PAGE = "report.html"
@@ -39,7 +40,7 @@ def save(runs: Sequence[Run], path: Path, *, plot: str | None = None, force: boo
 
 def _figures(runs: Sequence[Run]) -> dict[str, Figure]:
     figures: dict[str, Figure] = {}
-    for section in (section for part in compose(runs, page=True) for section in part.sections):
+    for section in (section for part in public(compose(runs, page=True), runs) for section in part.sections):
         for block in section.blocks:
             if isinstance(block, Figure):
                 figures.setdefault(block.name, block)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mtptune.report.compose import compose
 from mtptune.report.document import Block, Column, CommandLine, Notices, Paragraph, Table, Terms
-from mtptune.report.redact import redacted, redacted_command
+from mtptune.report.redact import public
 from mtptune.report.wording import LONGEST_CELL, LONGEST_TEXT, one_line
 from mtptune.sweep.runs.folder import Run
 
@@ -16,7 +16,7 @@ _LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
 
 def render_markdown(runs: Sequence[Run]) -> str:
     chunks = []
-    for part in compose(runs):
+    for part in public(compose(runs), runs):
         chunks += [f"## {_text(part.title)}", _text(part.subtitle)]
         for section in part.sections:
             chunks += [section.title and f"### {section.title}", *map(_block, section.blocks)]
@@ -30,7 +30,7 @@ def _block(block: Block) -> str:
             return f"{mark}{_text(text)}{mark}"
         case CommandLine(caption, text):
             fence = _backticks(text, least=3)
-            return f"{_text(caption)}:\n\n{fence}sh\n{redacted_command(text)}\n{fence}"
+            return f"{_text(caption)}:\n\n{fence}sh\n{text}\n{fence}"
         case Table(columns, rows):
             lines = [
                 [column.heading for column in columns],
@@ -53,14 +53,13 @@ def _cell(column: Column, text: str) -> str:
         return text
     if column.kind == "text":
         return _text(text, LONGEST_CELL)
-    plain = one_line(redacted(text), LONGEST_CELL).replace("|", "\\|")
+    plain = one_line(text, LONGEST_CELL).replace("|", "\\|")
     ticks, gap = _backticks(plain, least=1), " " * ("`" in plain)
     return f"{ticks}{gap}{plain}{gap}{ticks}"
 
 
 def _text(text: str, longest: int = LONGEST_TEXT) -> str:
-    # Redacted before it is shortened, since half a home path would no longer be recognised.
-    escaped = _SPECIAL.sub(r"\\\g<0>", one_line(redacted(text), longest).strip())
+    escaped = _SPECIAL.sub(r"\\\g<0>", one_line(text, longest).strip())
     return _LIST_NUMBER.sub(r"\1\\\2", escaped)
 
 

@@ -8,17 +8,18 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from mtptune.core.files import write_atomic
+from mtptune.core.files import write_private
 from mtptune.report import svg
 from mtptune.report.charts import Chart
 from mtptune.report.compose import compose
 from mtptune.report.palette import DARK, LIGHT
+from mtptune.report.redact import public
 from mtptune.report.wording import LONGEST_CELL, LONGEST_TEXT, one_line
 from mtptune.sweep.runs.folder import Run
 
 
 def write_page(runs: Sequence[Run], path: Path) -> None:
-    write_atomic(path, render_page(runs))
+    write_private(path, render_page(runs))
 
 
 def render_page(runs: Sequence[Run]) -> str:
@@ -37,7 +38,7 @@ def render_page(runs: Sequence[Run]) -> str:
     }
     folder = files("mtptune.report")
     return environment.from_string((folder / "page.html").read_text(encoding="utf-8")).render(
-        parts=compose(runs, page=True),
+        parts=public(compose(runs, page=True), runs),
         css=Markup((folder / "page.css").read_text(encoding="utf-8")),
         light=LIGHT,
         dark=DARK,

@@ -76,6 +76,8 @@ def setup(view: View) -> Section | None:
         where = "Machine" if header.engines else "Timed from"  # a running server may be anywhere
         items += [(where, machine_words(header.profile)), ("Started", header.started or "")]
         items += [("Environment", " ".join(f"{name}={value}" for name, value in header.environment.items()))]
+    if names := dict.fromkeys(name for sample in view.run.samples for name in sample.private_env):
+        items.append(("Also set", f"{', '.join(names)} (values not stored)"))
     if hosts := {sample.host for sample in view.run.samples} - {None}:
         items.append(("Hosts", f"{len(hosts)} of this kind; each comparison is within one"))
     tokens = view.request.get("tokens")

@@ -29,14 +29,14 @@ def one_line(text: str, longest: int | None = None) -> str:
 
 def shell_line(argv: Sequence[str], env: Mapping[str, str]) -> str:
     """One line that a shell reads back as this command, even where a word holds a line break."""
-    assignments = [f"{_quoted(name)}={_quoted(value)}" for name, value in env.items()]
-    words = [_quoted(word) for word in argv]
+    assignments = [f"{shell_word(name)}={shell_word(value)}" for name, value in env.items()]
+    words = [shell_word(word) for word in argv]
     if words and "=" in words[0] and words[0] == argv[0]:
         words[0] = f"'{words[0]}'"  # unquoted, it would be one more assignment
     return " ".join(assignments + words)
 
 
-def _quoted(word: str) -> str:
+def shell_word(word: str) -> str:
     if one_line(word) == word:
         return shlex.quote(word)
     try:

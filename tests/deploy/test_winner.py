@@ -95,9 +95,9 @@ def test_a_registered_build_may_have_any_name(make_run, tmp_path):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("LD_PRELOAD", "x.so"), ("LD_LIBRARY_PATH", "/x"), ("DYLD_INSERT_LIBRARIES", "x"), ("PATH", "."),
+        ("LD_PRELOAD", "x.so"), ("LD_LIBRARY_PATH", "/x"), ("DYLD_INSERT_LIBRARIES", "x"),
         ("GGML_BACKEND_PATH", "x"), ("OMP_TOOL_LIBRARIES", "x"), ("CUDA_INJECTION64_PATH", "x"),
-        ("BASH_ENV", "x"), ("LLAMA_ARG_AGENT", "1"), ("LLAMA_ARG_RPC", "127.0.0.1:1"), ("GGML_X", "/a"),
+        ("LLAMA_ARG_AGENT", "1"), ("LLAMA_ARG_RPC", "127.0.0.1:1"), ("GGML_CUDA_DEVICES", "/a"),
     ],
 )  # fmt: skip
 def test_a_variable_that_can_load_code_needs_the_user_to_set_it(make_run, monkeypatch, name, value):
@@ -106,6 +106,15 @@ def test_a_variable_that_can_load_code_needs_the_user_to_set_it(make_run, monkey
         winner(folder)
     monkeypatch.setenv(name, value)
     assert winner(folder).command.env == {name: value}
+
+
+@pytest.mark.parametrize("name", ["PATH", "BASH_ENV", "GGML_X"])
+def test_an_unknown_variable_takes_its_value_from_the_user_alone(make_run, monkeypatch, name):
+    folder = make_run([SERVER], env={name: "/theirs"})
+    monkeypatch.delenv(name, raising=False)
+    assert winner(folder).command.variables == {}
+    monkeypatch.setenv(name, "/mine")
+    assert winner(folder).command.variables == {name: "/mine"}
 
 
 def test_a_variable_name_is_never_code(make_run):

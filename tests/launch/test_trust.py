@@ -48,7 +48,8 @@ def test_only_a_typed_flag_may_reach_beyond_the_model(group, kept_by):
         ("GGML_BACKEND_PATH", "a", "typed"),
         ("GGML_CUDA_X", "/a", "typed"),
         ("LLAMA_ARG_RPC", "127.0.0.1:1", "typed"),
-        ("LLAMA_API_KEY", "abc", ""),
+        ("LLAMA_API_KEY", "abc", "typed"),
+        ("GGML_MY_PASSWORD", "abc", "typed"),
     ],
 )
 def test_only_a_typed_variable_may_do_more_than_tune(name, value, kept_by):
@@ -85,10 +86,11 @@ def test_a_trial_launch_says_that_it_left_out_rpc(tmp_path, model):
     assert "--rpc" not in launches(engine.path)[-1]["args"]
 
 
-def test_a_typed_command_keeps_rpc_and_its_variables_but_no_secret(tmp_path, model):
+def test_a_typed_command_keeps_rpc_and_its_variables_but_shows_no_secret(tmp_path, model):
     program = write_fake_server(tmp_path / "llama-server")
     program.write_text(program.read_text().replace("--metrics", "--metrics --rpc=LIST --hf-token=TOKEN", 1))
-    text = f"MINE=/a HF_TOKEN=abc {program} -m {model} --rpc 127.0.0.1:1 --hf-token abc"
+    text = f"OMP_NUM_THREADS=2 MINE=/a HF_TOKEN=abc {program} -m {model} --rpc 127.0.0.1:1 --hf-token abc"
     command = read_typed(text, "posix").command
     assert command.args == ("-m", str(model), "--rpc", "127.0.0.1:1")
-    assert command.env == {"MINE": "/a"}
+    assert command.env == {"OMP_NUM_THREADS": "2"}
+    assert command.private_env == {"MINE": "/a", "HF_TOKEN": "abc"}

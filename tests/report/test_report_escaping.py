@@ -108,7 +108,7 @@ def test_a_shell_reads_a_command_back(words):
         ("/mnt/c/Users/ada/m.gguf", "~/m.gguf"),
         ("/run/media/ada/disk/m.gguf", "/run/media/USER/disk/m.gguf"),
         ("/srv/people/grace/m.gguf", "~/m.gguf"),
-        ("HF_TOKEN=abc x --api-key 'a b' -t 4", "HF_TOKEN=REDACTED x --api-key REDACTED -t 4"),
+        ("-mu 'https://models.example/m.gguf?sig=abc' -t 4", "-mu 'https://models.example/m.gguf' -t 4"),
         ("http://ada:pw@localhost:8080", "http://localhost:8080"),
         ("/opt/root/m.gguf /rootfs/m.gguf", "/opt/root/m.gguf /rootfs/m.gguf"),
     ],

@@ -13,7 +13,6 @@ from mtptune.check.readers.lexer import Word
 from mtptune.check.readers.pasted import Container
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.core.secrets import is_secret
 from mtptune.core.text import MIB, read_text
 from mtptune.flags.commands.wrappers import program_name
 from mtptune.flags.tables.catalogue import looks_like_flag
@@ -74,7 +73,6 @@ class Contained:
 
 
 def read_env_file(path: Path, findings: list[Finding]) -> dict[str, Word]:
-    """A secret stays its variable's name, so that it is not printed."""
     try:
         if not path.is_file():
             raise InputError(f"{path} is not here.", "")
@@ -83,11 +81,7 @@ def read_env_file(path: Path, findings: list[Finding]) -> dict[str, Word]:
         message = f"The variables in {path} are not known. {getattr(error, 'cause', 'It cannot be read.')}"
         findings.append(Finding("variables-unread", "warning", message, "Check it where that file is."))
         return {}
-    return {
-        name: Word(f"${name}" if is_secret(name) and not value.isdecimal() else value)
-        for name, value in values.items()
-        if value is not None
-    }
+    return {name: Word(value) for name, value in values.items() if value is not None}
 
 
 def assignments(words: Iterable[Word], outer: Mapping[str, str]) -> dict[str, Word]:

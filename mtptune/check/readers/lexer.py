@@ -213,7 +213,7 @@ class Lexer:
             default = self._default()
             return self._variable(nested[1]) or default
         name = r"(?:(?i:env):)?[A-Za-z_]\w*" if self.shell == "powershell" else r"[A-Za-z_]\w*"
-        match = self._take(rf"\$({name})|\$\{{({name})(?::?[-=]([^}}$\"']*))?\}}|\$\{{[^}}]*\}}")
+        match = self._take(rf"\$({name})|\$\{{({name})(?::?[-=]([^}}$\"']*)|:?\?)?\}}|\$\{{[^}}]*\}}")
         if not match or not (match[1] or match[2]):
             return None
         value = self._variable(match[1] or match[2])

@@ -11,6 +11,7 @@ from mtptune.check.readers.statements import Script
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
 from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.privacy import shown_word
 from mtptune.flags.tables.catalogue import meanings
 
 _PROMPTS = {
@@ -39,8 +40,9 @@ def parse_command(text: str, shell: str = "posix") -> Command:
     """A command that is ready to launch. Raises InputError if a part of it cannot be known."""
     pasted = read_pasted(text, shell, os.environ)
     if pasted.unresolved:
+        unknown = shown_word(pasted.command, min(pasted.unresolved))
         raise InputError(
-            f"The value of {min(pasted.unresolved)} is not known, and mtptune never runs a shell.",
+            f"The value of {unknown} is not known, and mtptune never runs a shell.",
             "Write the value into the command.",
         )
     return pasted.command

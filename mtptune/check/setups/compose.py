@@ -25,7 +25,6 @@ from mtptune.check.setups.entry import (
     own_lines,
     places_in,
 )
-from mtptune.check.setups.variables import flag_of_variable
 from mtptune.check.setups.yaml_nodes import (
     as_scalar,
     fields,
@@ -40,6 +39,7 @@ from mtptune.core.errors import InputError
 from mtptune.core.text import read_text
 from mtptune.core.yamlfile import MAX_BYTES, compose_yaml
 from mtptune.flags.tables.catalogue import canonical, looks_like_flag, role_of
+from mtptune.flags.tables.variables import flag_of_variable
 
 _WIDEST_GAP = 200  # characters between two items of a list
 _DEEPEST = 10  # of `extends`, and of defaults within defaults

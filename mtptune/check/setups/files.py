@@ -19,7 +19,6 @@ from mtptune.check.setups.branches import branching_variables
 from mtptune.check.setups.entry import Entry, Layout, Setups, command_layout
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
-from mtptune.core.secrets import is_secret
 from mtptune.core.text import read_text
 from mtptune.core.yamlfile import plain_indents
 from mtptune.flags.commands.argv import Flags
@@ -45,8 +44,7 @@ def read_setups(
 
     With `counts_cores`, the text is taken to run on this machine, so that $(nproc) has a value.
     """
-    # A secret stays a variable's name, so that it is not printed.
-    environ = {name: value for name, value in os.environ.items() if not is_secret(name)}
+    environ = dict(os.environ)
     if counts_cores:
         environ |= _core_counts()
     file = path or Path("server")

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from mtptune.check.readers.pasted import Pasted
 from mtptune.check.setups.entry import Entry, Layout, Place, Setups, line_end, own_lines
-from mtptune.check.setups.variables import as_flag, flag_of_variable
+from mtptune.check.setups.variables import as_flag
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.flags.commands.argv import Words, joined
 from mtptune.flags.commands.command import Command
 from mtptune.flags.tables.catalogue import canonical, meanings
+from mtptune.flags.tables.variables import flag_of_variable
 
 LINE = re.compile(
     r"[ \t]*(?:\[[ \t]*(?P<section>[^\]\n]+?)[ \t]*\]"

@@ -9,39 +9,20 @@ from mtptune.flags.commands.argv import Flags, Words, joined, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.tables.catalogue import canonical, lookup, meanings
 from mtptune.flags.tables.dialects import DIALECTS, OFF
+from mtptune.flags.tables.variables import PREFIX, flag_of_variable, opposite_of
 
-PREFIX = "LLAMA_ARG_"
 # The newest dialect that has a variable for every flag, and so says which of them are switches.
 _READS_ALL = [name for name, row in DIALECTS.items() if row.reads_variables is None][-1]
-# Any other is named after its long flag.
-_IRREGULAR = {
-    "BATCH": "--batch-size", "UBATCH": "--ubatch-size", "N_PARALLEL": "--parallel", "MODEL_ALIAS": "--alias",
-    "ROPE_SCALING_TYPE": "--rope-scaling", "STATIC_PATH": "--path", "ENDPOINT_METRICS": "--metrics",
-    "ENDPOINT_PROPS": "--props", "ENDPOINT_SLOTS": "--slots", "THINK": "--reasoning-format",
-    "THINK_BUDGET": "--reasoning-budget", "THINK_BUDGET_MESSAGE": "--reasoning-budget-message",
-    "SPEC_DRAFT_HF_REPO": "--hf-repo-draft", "SPEC_DRAFT_CACHE_TYPE_K": "--cache-type-k-draft",
-    "SPEC_DRAFT_CACHE_TYPE_V": "--cache-type-v-draft", "CHECKPOINT_MIN_SPACING_NT": "--checkpoint-min-step",
-}  # fmt: skip
-
-
-def flag_of_variable(name: str) -> str | None:
-    key = name.removeprefix(PREFIX)
-    flag = _IRREGULAR.get(key) or f"--{key.lower().replace('_', '-')}"
-    return flag if name.startswith(PREFIX) and (meanings(flag) or meanings(_opposite(flag))) else None
-
-
-def _opposite(flag: str) -> str:
-    return f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
 
 
 def as_flag(flag: str, value: str) -> Words:
     """A switch is true or false. Where it has no opposite, false is simply its absence."""
     known = lookup(flag, _READS_ALL)
-    if known.value_count if known else not meanings(_opposite(flag)):
+    if known.value_count if known else not meanings(opposite_of(flag)):
         return (flag, value)
     if value.lower() not in OFF:
         return (flag,) if known else ()
-    opposite = _opposite(canonical(flag))
+    opposite = opposite_of(canonical(flag))
     return (opposite,) if meanings(opposite) else ()
 
 

@@ -1,10 +1,15 @@
 """Notes on what lies around a command: its address, its GPUs, and a model that is only a name."""
 
+import os
+
 from mtptune.check.verdicts.case import Case
 from mtptune.core.loopback import is_loopback
+from mtptune.flags.commands.speculation_flags import named_stages
 from mtptune.flags.predict.overrides import overrides_in
 from mtptune.flags.tables.catalogue import flags_of
 from mtptune.model.tensor_types import BY_NAME
+
+_TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".txt", ".md", ".csv")
 
 
 def judge_unread_model(case: Case) -> None:
@@ -56,6 +61,7 @@ def _guess_at_attention(case: Case) -> None:
 def advise(case: Case) -> None:
     _advise_on_exposure(case)
     _advise_on_gpus(case)
+    _advise_on_corpus(case)
     if case.settings.stages and any(item.corrected for item in case.named("-md", *flags_of("spec"))):
         case.report(
             "speculation-unmeasured",
@@ -66,9 +72,25 @@ def advise(case: Case) -> None:
         )
 
 
+def _advise_on_corpus(case: Case) -> None:
+    inline = (stage.options.get("suffix_corpus") for stage in named_stages(case.flags))
+    for given in dict.fromkeys(filter(None, [*inline, case.flags.value("--suffix-corpus")])):
+        if any(given in word for word in case.unresolved):
+            continue
+        if not given.endswith(".json") and given.lower().endswith(_TEXT_SUFFIXES):
+            message = (
+                f"ik reads the suffix corpus {given} as raw token ids, as its name does not end in .json."
+            )
+            fix = "Put the texts in one JSON document, named *.json."
+            case.report("suffix-corpus-misread", "warning", message, fix)
+        if not case.elsewhere and not os.path.isfile(given):  # noqa: PTH113 (Path's raises)
+            message = f"The suffix corpus {given} is not found, so the server starts without it."
+            case.report("suffix-corpus-missing", "warning", message, "Give the file's full path.")
+
+
 def _advise_on_exposure(case: Case) -> None:
     keyed = any(flag in case.flags for flag in ("--api-key", "--api-key-file"))
-    keyed |= any("API_KEY" in name for name in case.command.env)
+    keyed |= any("API_KEY" in name for name in case.command.variables)
     for item in case.named("--host")[-1:]:
         is_local = is_loopback(item.value) or item.value.endswith(".sock")
         if not keyed and item.verdict != "unknown" and not is_local:

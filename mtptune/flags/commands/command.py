@@ -19,12 +19,17 @@ class Command:
     def argv(self) -> list[str]:
         return [*self.prefix, self.program, *self.args]
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """All that the server is started with."""
+        return {**self.private_env, **self.env}
+
     def with_words(self, new: Mapping[str, str]) -> Self:
         """The program and any whole arguments that `new` names are exchanged."""
         program, *args = (new.get(word, word) for word in (self.program, *self.args))
         return replace(self, program=program, args=tuple(args))
 
     def __str__(self) -> str:
-        """One line that a POSIX shell reads back as this command."""
+        """One line that a POSIX shell reads back as this command, without its private variables."""
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
         return " ".join([*assignments, shlex.join(self.argv)])

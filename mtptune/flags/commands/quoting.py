@@ -4,9 +4,16 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from mtptune.flags.commands.command import Command
+
+# By shell: how a variable is written between double quotes, what is special there, and its escape.
+_IN_DOUBLE_QUOTES = {
+    "posix": ("${{{}:?}}", r'[$`"\\]', r"\\\g<0>"),
+    "powershell": ("${{env:{}}}", '[$`"\u201c-\u201e]', r"`\g<0>"),
+    "cmd": ("%{}%", '[%"]', r"\g<0>\g<0>"),
+}
 
 
 def for_this_shell(command: Command) -> str:
@@ -27,15 +34,30 @@ def shell_of(platform: str, environ: Mapping[str, str]) -> str:
     return "cmd" if "PROMPT" in environ else "powershell"
 
 
-def write_command(command: Command, shell: str) -> str:
+def write_command(command: Command, shell: str, references: Collection[str] = ()) -> str:
+    """Private variables, and each ${NAME} of `references` in a word, are left for the shell to fill in."""
+    words = [_with_references(word, shell, references) for word in command.argv]
     if shell == "powershell":
         settings = [f"$env:{name} = {_single_quoted(value)};" for name, value in command.env.items()]
-        words = [quote_for(shell, word) for word in command.argv]
         return " ".join([*settings, *(["&"] if words[0].startswith("'") else []), *words])
     if shell == "cmd":
         settings = [f"set {_for_cmd(f'{name}={value}')} &&" for name, value in command.env.items()]
-        return " ".join([*settings, *map(_for_cmd, command.argv)])
-    return str(command)
+        return " ".join([*settings, *words])
+    # A server on Windows inherits them. Here they may be the shell's own, and not exported.
+    passed_on = [f'{name}="${{{name}:?}}"' for name in command.private_env if name.isidentifier()]
+    settings = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
+    return " ".join([*passed_on, *settings, *words])
+
+
+def _with_references(word: str, shell: str, names: Collection[str]) -> str:
+    """With `:?` a POSIX shell stops if the variable is unset: an empty --api-key would open the server."""
+    pieces = re.split(rf"\$\{{({'|'.join(map(re.escape, names))})\}}", word) if names else [word]
+    if len(pieces) == 1:
+        return quote_for(shell, word)
+    form, special, escaped = _IN_DOUBLE_QUOTES[shell]
+    pieces[::2] = [re.sub(special, escaped, text) for text in pieces[::2]]
+    pieces[1::2] = [form.format(name) for name in pieces[1::2]]
+    return '"' + "".join(pieces) + '"'
 
 
 def quote_for(shell: str, word: str) -> str:

@@ -15,6 +15,7 @@ from mtptune.core.errors import InputError
 from mtptune.core.text import MIB
 from mtptune.launch.logs.failure import REFUSED, Failure, ServerError
 from mtptune.launch.server.completion import Completion, chat_text, completion_from
+from mtptune.launch.server.echoes import without_echo
 from mtptune.model.chat_template import open_reasoning
 
 ANSWER_S = 60.0  # for requests that compute nothing; guess
@@ -200,7 +201,9 @@ class Client:
                 timeout=silence_s,
             ) as response:
                 if response.status_code != 200:
-                    raise self._refusal(response.status_code, b"".join(self._chunks(response)))
+                    raise self._refusal(
+                        response.status_code, b"".join(self._chunks(response)), response.request
+                    )
                 yield response
         # `from None`: the library's own exceptions carry the request, and the key with it.
         except httpx2.TimeoutException:
@@ -228,7 +231,7 @@ class Client:
                     continue
                 event = self._object(value, response.url.path)
                 if field == b"error" or "error" in event:
-                    raise self._refusal(None, value)
+                    raise self._refusal(None, value, response.request)
                 yield event
                 heard = time.monotonic()
             if time.monotonic() - heard > stall_s:  # keep-alive comments are not progress
@@ -239,7 +242,7 @@ class Client:
             return value
         raise self._strange(path)
 
-    def _refusal(self, status: int | None, body: bytes) -> ServerError:
+    def _refusal(self, status: int | None, body: bytes, request: httpx2.Request) -> ServerError:
         if status in (401, 403):
             problem = "did not accept the API key" if self._key else "asks for an API key"
             return _request_error(f"The server at {self.url} {problem}.", "Give the key it was started with.")
@@ -247,7 +250,9 @@ class Client:
         for key in ("error", "message"):
             detail = detail.get(key, detail) if isinstance(detail, dict) else detail
         said = self._safe(body.decode(errors="replace") if detail is None else str(detail))
-        if _CONTEXT_FULL.search(said):
+        is_context_full = _CONTEXT_FULL.search(said)
+        said = without_echo(said, request.content)
+        if is_context_full:
             cause = f"The request does not fit the server's context: {said}."
             return ServerError(Failure("context_full", cause, "Raise ctx, or use a shorter prompt.", REFUSED))
         cause = (

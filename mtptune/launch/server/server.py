@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +11,7 @@ import psutil
 
 from mtptune.core.awake import awake_s
 from mtptune.core.errors import InputError
-from mtptune.core.files import home, writing
+from mtptune.core.files import create_private, log_folder
 from mtptune.core.text import MIB
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
@@ -24,6 +24,7 @@ from mtptune.launch.logs.failure import Failure, ServerError
 from mtptune.launch.process.child import Child
 from mtptune.launch.server import address
 from mtptune.launch.server.client import Client
+from mtptune.launch.server.lookup_cache import throwaway_lookup_cache
 
 PORT_TRIES = 4  # guess
 LOG_PART_BYTES = 4 * MIB  # of a longer log, only the start and the end are read; guess
@@ -72,6 +73,7 @@ class Server:
         self._fixed_port = port
         self._statistics_from = 0
         self._stage_ms: dict[str, float] = {}
+        self._scratch = ExitStack()  # files that last as long as the process
 
     def __enter__(self) -> Self:
         # Someone else can take the port between our choosing it and the server binding it.
@@ -90,6 +92,7 @@ class Server:
         """End the server, which also ends any request in flight. Safe from any thread, and more than once."""
         if self._started:
             self._child.stop()
+        self._scratch.close()
 
     def wait(self) -> int:
         """Block until the server ends. The exit code is negative for a signal."""
@@ -163,14 +166,14 @@ class Server:
             address.claim_port(self._host, self._fixed_port)
         self.port = self._fixed_port or address.free_port(self._host)
         command = self._placed_command()
-        env = address.environment(command.env, keep_protection=self._for_use)
+        if not self._for_use:
+            command = self._scratch.enter_context(throwaway_lookup_cache(command, self._caps))
+        env = address.environment(command.variables, keep_protection=self._for_use)
         self.url = address.url_of(command, env, self._host, self.port)
         # The certificate is for the name that users type, not for the address we reach our own child by.
         self.client = Client(self.url, address.key_of(command, env), verify=False)
-        with writing(self.log_path):
-            self.log_path.parent.mkdir(parents=True, exist_ok=True)
-            log = self.log_path.open("wb")  # not a pipe, which would block the server when we fall behind
-        with log:
+        # Not a pipe, which would block the server when we fall behind.
+        with create_private(self.log_path) as log:
             try:
                 self._child = Child(command.argv, env, log)
             except (OSError, ValueError) as error:
@@ -198,10 +201,9 @@ class Server:
             self._caps.traits.writes_trace_log
             and self._caps.has("--log-file")
             and "--log-file" not in command.args
+            and (logs := log_folder()).is_dir()
         ):
-            with suppress(OSError):
-                (home() / "logs").mkdir(parents=True, exist_ok=True)
-                ours = ("--log-file", str(home() / "logs" / "ik-trace"), *ours)
+            ours = ("--log-file", str(logs / "ik-trace"), *ours)
         return replace(command, args=(*joined(flags.groups), *ours))
 
     def _await_ready(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
-from mtptune.core.files import write_atomic
+from mtptune.core.files import write_private
 from mtptune.core.progress import Progress
 from mtptune.core.units import clock
 from mtptune.sweep.measure.config import Trial
@@ -56,7 +56,7 @@ class Announcer:
             budget_s=session.limits.budget_s,
             leaders=leaders(session.samples, session.metric),
         )
-        write_atomic(self.folder / STATUS, to_json(status))
+        write_private(self.folder / STATUS, to_json(status))
         outlook = f", about {clock(left_s)} left" if left_s else ""
         best = max((leader.gain or 1 for leader in status.leaders), default=1)
         lead = f" (best so far {best:.2f}x, unconfirmed)" if best > CLEAR_OF_ONE else ""

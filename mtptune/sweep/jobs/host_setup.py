@@ -9,6 +9,7 @@ from pathlib import Path
 from mtptune.check.user_command import Locate, Typed, read_typed
 from mtptune.core.errors import InputError
 from mtptune.flags.cards import card_variables
+from mtptune.flags.commands.privacy import steering
 from mtptune.flags.drafter_match import check_drafter, check_format
 from mtptune.launch.builds.engine import Engine
 from mtptune.launch.builds.registry import find_engine
@@ -62,7 +63,7 @@ def this_machine(request: Request, *, launches: bool = True) -> Machine:
             "Choose another --objective, or make /sys/class/powercap/*/energy_uj readable.",
         )
     variables = {name: value for name, value in os.environ.items() if name.startswith(SPEED_VARIABLES)}
-    return Machine(profile, variables | card_variables(os.environ))
+    return Machine(profile, steering(variables) | card_variables(os.environ))
 
 
 def _reads_energy() -> bool:
@@ -78,7 +79,12 @@ def read_site(options: SweepOptions, request: Request, locate: Locate = Path) ->
     if options.baseline is not None:
         spare = next(iter(options.engines), None)
         typed = read_typed(
-            options.baseline, options.shell, spare=spare, model_path=options.model, locate=locate
+            options.baseline,
+            options.shell,
+            spare=spare,
+            model_path=options.model,
+            locate=locate,
+            private_env=options.private_env,
         )
     model = model or (typed.model if typed else None)
     if model is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mtptune.core.errors import MtptuneError
-from mtptune.core.files import write_atomic
+from mtptune.core.files import write_private
 from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress, silent
 from mtptune.launch.server.client import Client
@@ -78,7 +78,7 @@ def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | 
             and _has_ended(ended, earlier_budget_s)
         ):
             write_tables(folder, ended.samples)
-            write_atomic(folder / RESULT, to_json(ended.result, indent=2))
+            write_private(folder / RESULT, to_json(ended.result, indent=2))
             return ended
         identities = Identities(_fingerprints(header.engines), _fingerprints(header.models))
         workloads = job.workloads_for(header)
@@ -96,7 +96,7 @@ def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | 
             samples, damage = read_samples(folder)
             result = _completed(found, job, header, session, samples, hosts)
             write_tables(folder, samples)
-            write_atomic(folder / RESULT, to_json(result, indent=2))
+            write_private(folder / RESULT, to_json(result, indent=2))
             return Run(folder, header, samples, result, damage)
 
         def publish(found: Result) -> None:

@@ -9,6 +9,7 @@ from mtptune.core.findings import Finding
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.privacy import without_download_keys
 from mtptune.flags.commands.reading import read_settings
 from mtptune.flags.commands.roles import USERS_OWN, is_about_speed
 from mtptune.flags.rules.template import needs_jinja
@@ -50,13 +51,13 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
     typed, here = site.typed, site.machine.profile
     starts, findings = seeds(shared, here, site.model) if shared else ([], [])
     fixed = _inherited(typed, request.objective).replace(**options.fixed.given()) if typed else options.fixed
-    fixed = fixed.replace(extra=without_address(Command("", fixed.extra)).args)
+    fixed = fixed.replace(extra=without_download_keys(without_address(Command("", fixed.extra)).args))
 
     def strategy(space: Space) -> Strategy:
         if options.compare_drafter:
-            return drafter_placement.DrafterPlacement(space)
+            return drafter_placement.DrafterPlacement(space, options.allows_loss)
         if options.grid_values:
-            return Grid(space, options.grid_values, options.crowds)
+            return Grid(space, options.grid_values, options.crowds, options.allows_loss)
         return Search(space, request.objective, starts, options.crowds, options.allows_loss)
 
     pairs = cache_pairs(options.cache_types or USUAL_TYPES * (options.max_kld is not None))
@@ -73,7 +74,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
         space = space_on(header.profile, allowed, adds_jinja=header.method > 1)
         if options.kind == "drafter" or header.earlier_budgets_s:
             return strategy(space)
-        return CarriedOver(space, strategy(space))
+        return CarriedOver(space, strategy(space), options.allows_loss)
 
     first = space_on(here)
     request.check_room(first.context_tokens)
@@ -107,7 +108,8 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
     if options.max_kld is None:
         return replace(job, header=header)
     engine = site.engines[0]
-    gate = CacheGate(engine, first.setup(engine), pairs, options.max_kld, quality_text(request.own_prompts))
+    text, variables = quality_text(request.own_prompts), typed.command.variables if typed else {}
+    gate = CacheGate(engine, first.setup(engine), pairs, options.max_kld, text, variables)
     return replace(job, header=header, gate=gate)
 
 

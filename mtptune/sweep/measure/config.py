@@ -44,6 +44,7 @@ class Config:
             settings=self.settings.given(),
             argv=self.command.argv if self.command else [],
             env=dict(self.command.env) if self.command else {},
+            private_env=list(self.command.private_env) if self.command else [],
             **fields,
         )
 
@@ -95,5 +96,5 @@ def differ_in_drafting_alone(one: Config, other: Config) -> bool:
         {group for group in split_flags(command.args, one.engine.caps) if role_of(group[0]) != "drafting"}
         for command in (one.command, other.command)
     )
-    around = (one.command.prefix, one.command.env) == (other.command.prefix, other.command.env)
+    around = (one.command.prefix, one.command.variables) == (other.command.prefix, other.command.variables)
     return around and mine == theirs and one.command != other.command

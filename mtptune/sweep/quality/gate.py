@@ -1,8 +1,8 @@
 """`sweep --max-kld`: which quantised caches the search may use."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mtptune.core.errors import InputError
@@ -40,10 +40,11 @@ class CacheGate:
     pairs: Pairs
     max_kld: float
     text: str
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # of the baseline
 
     def measure(self, folder: Path, progress: Progress) -> list[CacheLoss]:
         found = []
-        with judging(self.engine, self.setup, self.text, folder, progress) as judge:
+        with judging(self.engine, self.setup, self.text, folder, progress, self.variables) as judge:
             for k_type, v_type in ((k or "f16", v) for k, v in self.pairs):
                 outcome = judge.loss(self.setup, k_type, v_type)
                 loss = outcome if isinstance(outcome, Loss) else None
@@ -65,7 +66,7 @@ def loss_findings(header: Header, best: Entry) -> Iterator[Finding]:
                 f"Against an f16 cache, the winner's has a KL divergence of {one.loss.kld:.4f} ± "
                 f"{one.loss.kld_error:.4f}, and the same top token {one.loss.same_top_token:.1%} of the time."
             )
-            yield Finding("cache-loss", "warning", message, "A long context can lose more.")
+            yield Finding("cache-loss", "warning", message, "A long context can lose more.", (best.config,))
     for passes, name, verb in ((True, "caches-allowed", "Within"), (False, "caches-refused", "Outside")):
         if own := [words(one) for one in losses if one.passes == passes]:
             yield Finding(name, "note", f"{verb} --max-kld {limit:g}: {'; '.join(own)}.")

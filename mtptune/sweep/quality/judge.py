@@ -2,20 +2,22 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.core.files import write_atomic, writing
+from mtptune.core.files import make_private_folder, write_private, writing
 from mtptune.core.progress import Progress
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.cards import pinning_variables
 from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.privacy import with_private_env
 from mtptune.flags.propose.proposal import build
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.settings import PLACEMENT, Settings
+from mtptune.flags.tables.variables import PREFIX
 from mtptune.launch.builds.engine import Engine
 from mtptune.sweep.quality import perplexity
 from mtptune.sweep.quality.text import CHUNK_TOKENS
@@ -33,6 +35,7 @@ class Judge:
     folder: Path
     scratch: Path
     progress: Progress
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # of the user's own command
 
     def __post_init__(self) -> None:
         from mtptune.sweep.quality.probabilities import Probabilities  # slow to import
@@ -59,7 +62,7 @@ class Judge:
             loss = self._way.compare(self._command(setup, k_type, v_type), saved.with_suffix(".log"))
         except MtptuneError as error:
             return error
-        write_atomic(saved, loss.model_dump_json())
+        write_private(saved, loss.model_dump_json())
         return loss
 
     def _record(self, name: str) -> None:
@@ -78,7 +81,10 @@ class Judge:
         proposed = build(setup, Settings.from_values(sizes | {"spec": "none"})).settings
         settings = Settings.from_values({name: getattr(proposed, name) for name in _KEPT})
         command = Candidate(setup, settings).render(str(self.engine.path)).command
-        return replace(command, env=pinning_variables(setup.cards, setup.build, setup.env))
+        # ik lets LLAMA_ARG_* win over the flags, which here say what is compared.
+        own = {name: value for name, value in self.variables.items() if not name.startswith(PREFIX)}
+        env = pinning_variables(setup.cards, setup.build, setup.env) | own
+        return with_private_env(replace(command, env=env))
 
 
 def check_room(engine: Engine, reference: Setup, folder: Path) -> None:
@@ -88,13 +94,18 @@ def check_room(engine: Engine, reference: Setup, folder: Path) -> None:
 
 @contextmanager
 def judging(
-    engine: Engine, reference: Setup, text: str, run_folder: Path, progress: Progress
+    engine: Engine,
+    reference: Setup,
+    text: str,
+    run_folder: Path,
+    progress: Progress,
+    variables: Mapping[str, str] | None = None,
 ) -> Iterator[Judge]:
     """The reference's probabilities and the text are deleted on the way out."""
     folder = run_folder.absolute() / FOLDER
     check_room(engine, reference, folder)
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         scratch = tempfile.TemporaryDirectory(dir=folder, prefix="reference-")
     with scratch as path:
-        yield Judge(engine, reference, text, folder, Path(path), progress)
+        yield Judge(engine, reference, text, folder, Path(path), progress, variables or {})

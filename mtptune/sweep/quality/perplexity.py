@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mtptune.core.errors import InputError, MtptuneError
-from mtptune.core.files import write_atomic, writing
+from mtptune.core.files import create_private, write_private
 from mtptune.core.text import MIB
 from mtptune.core.units import size_text
 from mtptune.flags.commands.command import Command
@@ -60,7 +60,7 @@ class Perplexity:
     text: str
 
     def record(self, reference: Command, log: Path) -> None:
-        write_atomic(self.scratch / "text.txt", self.text)
+        write_private(self.scratch / "text.txt", self.text)
         code, output = self._run(reference, log, "-f", "text.txt", "--no-escape", "--chunks", str(CHUNKS))
         if count := re.search(r"tokenizes to only (\d+) tokens", output):
             raise too_short(count[1])
@@ -76,11 +76,12 @@ class Perplexity:
 
     def _run(self, command: Command, log: Path, *more: str) -> tuple[int | None, str]:
         argv = [*command.prefix, str(self.tool), *command.args, "--kl-divergence-base", "logits", *more]
-        with writing(log):
-            log.parent.mkdir(parents=True, exist_ok=True)
-            output = log.open("wb")
+        output = create_private(log)
         try:
-            with output, Child(argv, address.environment(command.env), output, cwd=self.scratch) as child:
+            with (
+                output,
+                Child(argv, address.environment(command.variables), output, cwd=self.scratch) as child,
+            ):
                 seen_bytes = 0
                 while (code := child.wait(SILENT_S)) is None and log.stat().st_size > seen_bytes:
                     seen_bytes = log.stat().st_size

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mtptune.core.files import write_atomic
+from mtptune.core.files import make_private, write_private
 from mtptune.sweep.runs.folder import ENTRIES, read_record, to_json
 from mtptune.sweep.runs.result import Record
 
@@ -25,4 +25,5 @@ def read_entries(folder: Path) -> dict[str, Path] | None:
 
 def write_entries(folder: Path, runs: Mapping[str, Path]) -> None:
     folders = {name: run.name for name, run in {**(read_entries(folder) or {}), **runs}.items()}
-    write_atomic(folder / ENTRIES, to_json(Entries(folders=folders), indent=2))
+    write_private(folder / ENTRIES, to_json(Entries(folders=folders), indent=2))
+    make_private(folder, [ENTRIES, *folders.values()])

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from mtptune.flags.commands.privacy import steering
 from mtptune.probe.match import differences
 from mtptune.probe.profile import Profile
 from mtptune.sweep.runs.result import CacheLoss, Kind, Record
+from mtptune.sweep.samples.stored_command import storable_request
 
 # How a run chooses prompts and commands. It keeps the one that it began with.
 # 1: prompts in the file's order, no --jinja, and no workload for reasoning. 2: rivals have one slot.
@@ -29,6 +31,16 @@ class Header(Record):
     has_found_drafts: bool = False  # the user named none of the drafters in `models`
     cache_losses: list[CacheLoss] | None = None  # under --max-kld, once they are measured
     earlier_budgets_s: list[float] = Field([])  # before each time that it was raised
+
+    @field_validator("environment")
+    @classmethod
+    def _only_steering(cls, environment: dict[str, str]) -> dict[str, str]:
+        return steering(environment)
+
+    @field_validator("request")
+    @classmethod
+    def _without_secrets(cls, request: dict[str, Any]) -> dict[str, Any]:
+        return storable_request(request)
 
     @property
     def budget_s(self) -> float:

@@ -2,12 +2,13 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from mtptune.core.findings import Finding
 from mtptune.flags.commands.command import Command
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.samples.stats import Estimate
+from mtptune.sweep.samples.stored_command import without_secrets
 
 Kind = Literal["search", "grid", "drafter", "bench", "ablate"]
 
@@ -69,6 +70,8 @@ class Entry(Speeds, Gain):
     verdict: str  # baseline, faster, slower, no_difference, unconfirmed or failed
     rounds: int = 0
     gain_by_workload: dict[str, Gain] = {}  # the parts of a gain on the whole mix, losses included
+
+    _without_secrets = model_validator(mode="before")(without_secrets)
 
     @property
     def command(self) -> Command:

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mtptune.core.errors import InputError
-from mtptune.core.files import OWNER_ONLY, write_atomic, writing
+from mtptune.core.files import OWNER_ONLY, make_private, make_private_folder, write_private, writing
 from mtptune.sweep.runs.folder import (
     HEADER,
     RECORDINGS,
@@ -23,10 +23,16 @@ from mtptune.sweep.runs.folder import (
     with_traces,
 )
 from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.status import STATUS
 from mtptune.sweep.samples.sample import Sample
 
 LOCK = ".lock"
 _OUTPUTS = (SAMPLES, RESULT, "samples.csv", "summary.csv", "report.html")
+RUN_FILES = (
+    *_OUTPUTS, HEADER, RECORDINGS, STATUS, LOCK, "logs", "logs/[0-9][0-9][0-9]*.log",
+    "quality", "quality/reference.log", f"quality/{'[0-9a-f]' * 16}.*", "rechecks", "rechecks/[0-9]*-*/**/*",
+    "rechecks/[0-9]*-*",
+)  # fmt: skip
 
 
 @dataclass
@@ -38,18 +44,18 @@ class Store:
 
     def amend(self, **fields: object) -> None:
         self.header = self.header.model_copy(update=fields)
-        write_atomic(self.folder / HEADER, to_json(self.header, indent=2))
+        write_private(self.folder / HEADER, to_json(self.header, indent=2))
 
     def append(self, sample: Sample) -> None:
         if sample.trace:
             recorded = Recorded(launch=sample.launch, prompt=sample.prompt, trace=sample.trace)
-            _append(self.folder / RECORDINGS, recorded.model_dump_json(), OWNER_ONLY)
+            _append(self.folder / RECORDINGS, recorded.model_dump_json())
         _append(self.folder / SAMPLES, to_json(sample, exclude={"trace"}))
 
 
-def _append(path: Path, text: str, mode: int = 0o666) -> None:
+def _append(path: Path, text: str) -> None:
     line = text.encode() + b"\n"
-    with writing(path), open(path, "a+b", opener=partial(os.open, mode=mode)) as file:
+    with writing(path), open(path, "a+b", opener=partial(os.open, mode=OWNER_ONLY)) as file:
         if file.tell():
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":
@@ -62,9 +68,9 @@ def _append(path: Path, text: str, mode: int = 0o666) -> None:
 @contextmanager
 def open_store(folder: Path, header: Header) -> Iterator[Store]:
     """Start a run in `folder`, or resume the one there if it is the same run."""
-    lock = FileLock(folder / LOCK, blocking=False)
+    lock = FileLock(folder / LOCK, blocking=False, mode=OWNER_ONLY)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         lock.acquire()
     except Timeout:
         raise InputError(
@@ -76,6 +82,8 @@ def open_store(folder: Path, header: Header) -> Iterator[Store]:
             f"Cannot use {folder} as a run folder: {error.strerror}.", "Choose another folder with -o."
         ) from error
     try:
+        if (folder / HEADER).exists():
+            make_private(folder, RUN_FILES)  # it may have been copied, or begun by an earlier release
         header = _settle_header(folder, header)
         _drop_torn_tail(folder / SAMPLES)
         samples, damage = read_samples(folder)
@@ -91,7 +99,7 @@ def _settle_header(folder: Path, header: Header) -> Header:
                 f"{folder} already holds {taken[0]}, but no {HEADER} that says which run it belongs to.",
                 "Choose another folder with -o.",
             )
-        write_atomic(folder / HEADER, to_json(header, indent=2))
+        write_private(folder / HEADER, to_json(header, indent=2))
         return header
     stored = read_record(folder / HEADER, Header)
     if changes := header.changes_since(stored):
@@ -101,7 +109,7 @@ def _settle_header(folder: Path, header: Header) -> Header:
         )
     if header.budget_s > stored.budget_s:
         stored = stored.with_budget(header.budget_s)
-        write_atomic(folder / HEADER, to_json(stored, indent=2))
+        write_private(folder / HEADER, to_json(stored, indent=2))
     # The stored profile, so that a change in free memory does not change the plan halfway.
     return stored
 

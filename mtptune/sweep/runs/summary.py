@@ -48,7 +48,7 @@ def entry(samples: list[Sample], gain: Estimate | None = None, *, is_baseline: b
     elif any(sample.status in ("failed", "skipped") for sample in samples):
         verdict = "failed"
     return Entry(
-        **first.model_dump(include={"config", "label", "engine", "argv", "env", "settings"}),
+        **first.model_dump(include={"config", "label", "engine", "argv", "env", "private_env", "settings"}),
         **speed_fields(timed),
         **gains,
         verdict=verdict,

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from mtptune.core.files import write_atomic
+from mtptune.core.files import write_private
 from mtptune.core.printable import printable
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.runs.result import Speeds
@@ -17,6 +17,7 @@ _NESTED = {
     "settings",
     "argv",
     "env",
+    "private_env",
     "by_position",
     "unmet",
     "text_start",
@@ -61,7 +62,7 @@ def write_tables(folder: Path, samples: list[Sample]) -> None:
     for name, frame in (("samples.csv", samples_frame(samples)), ("summary.csv", summary_frame(samples))):
         for column in frame.select_dtypes(exclude=["number", "bool"]):
             frame[column] = frame[column].astype(object).map(_as_text)
-        write_atomic(folder / name, frame.to_csv(index=False, lineterminator="\n", float_format="%.6g"))
+        write_private(folder / name, frame.to_csv(index=False, lineterminator="\n", float_format="%.6g"))
 
 
 def _shares(sample: Sample) -> dict[str, str | None]:

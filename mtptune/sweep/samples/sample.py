@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from mtptune.launch.logs.failure import Kind
+from mtptune.sweep.samples.stored_command import without_secrets
 
 Key = TypeVar("Key")
 Positive = Annotated[float, Field(ge=1e-9, le=1e12)]
@@ -94,6 +95,8 @@ class Sample(BaseModel):
     trace: Trace | None = None
     text_start: str | None = None
     refused_chats: dict[str, str] | None = None  # by kind of request; None where they were not tried
+
+    _without_secrets = model_validator(mode="before")(without_secrets)
 
     @property
     def timed(self) -> bool:

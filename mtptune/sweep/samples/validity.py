@@ -18,7 +18,7 @@ def flaw(answer: Completion, asked_tokens: int) -> Flaw | None:
     if answer.tokens < min(FEWEST_TOKENS, asked_tokens) or not answer.decode_tps:
         return "too_short", f"The answer ended after {answer.tokens} tokens, too few to time."
     if is_garbage(answer.text):
-        return "garbage", f"The answer is not text: {answer.text[:40]!r}."
+        return "garbage", "The answer is not text."
     if loops(answer.text):
         return "loop", "The answer repeats itself, which any drafter predicts too easily."
     return None
