@@ -1,5 +1,6 @@
 """Reading text as editors, shells and Windows really save it."""
 
+import codecs
 import io
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,46 +10,40 @@ from mtptune.core.errors import InputError
 
 MIB = 1 << 20
 _MAX_BYTES = 64 * MIB  # guess: more than any prompt file or log; only this much decides an encoding
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_END_MARKS = "\x1a\0"  # DOS's end of file, and padding
 
 
-def _encoding(data: bytes, *, legacy: bool) -> str:
-    """`legacy` allows cp1252. It is off for logs, where one torn character would pass for that."""
+def _encoding(data: bytes) -> str:
     import chardet  # slow to import, and most importers of this module never read a file
 
-    encoding = chardet.detect(
-        # Runs of zeros, as a crash leaves them, would pass for UTF-16.
-        data[:_MAX_BYTES].replace(bytes(8), b"").rstrip(b"\x1a"),
-        max_bytes=_MAX_BYTES,
-        include_encodings=(*_UNICODE, "cp1252") if legacy else _UNICODE,
-        no_match_encoding="utf-8",
-    )["encoding"]
-    return encoding if encoding and encoding != "ascii" else "utf-8"
+    name = chardet.detect(data, max_bytes=_MAX_BYTES, prefer_superset=False, compat_names=False)["encoding"]
+    # ASCII is read as UTF-8, for what follows a stream's start or is added to a file. None means binary.
+    return "utf-8" if name is None or name == "ascii" else name
 
 
 def decode(data: bytes) -> str:
     """Text with plain newlines and no byte order mark or DOS end-of-file mark."""
-    text = data.decode(_encoding(data, legacy=True), errors="replace")
-    return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+    text = data.decode(_encoding(data), errors="replace")
+    return text.lstrip("\ufeff").rstrip(_END_MARKS).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def stream_text(file: IO[bytes], sniff_bytes: int) -> Iterator[str]:
     """What `decode` gives, in pieces. The first `sniff_bytes` of the seekable file decide its encoding."""
-    encoding = _encoding(file.read(sniff_bytes), legacy=True)
+    encoding = _encoding(file.read(sniff_bytes))
     file.seek(0)
     with io.TextIOWrapper(file, encoding, errors="replace") as text:
         piece = text.read(MIB).lstrip("\ufeff")
         while following := text.read(MIB):
             yield piece
             piece = following
-        yield piece.rstrip("\x1a\0")
+        yield piece.rstrip(_END_MARKS)
 
 
 def read_lines(path: Path, what: str) -> Iterator[str]:
     """Pieces of about 1 MiB that end with a line, from a file of any size or from a pipe."""
     try:
         with io.BufferedReader(io.FileIO(path), MIB) as file:
-            text = io.TextIOWrapper(file, _encoding(file.peek(MIB), legacy=False), errors="replace")
+            text = io.TextIOWrapper(file, _encoding(file.peek(MIB)), errors="replace")
             while piece := text.read(MIB):
                 yield piece.lstrip("\ufeff") + text.readline(MIB)
     except OSError as error:
@@ -56,10 +51,28 @@ def read_lines(path: Path, what: str) -> Iterator[str]:
 
 
 def encode_like(original: bytes, text: str) -> bytes:
-    """With the encoding and the line ends of `original`."""
-    encoding = _encoding(original, legacy=True)
-    has_returns = "\r\n" in original.decode(encoding, errors="replace")
-    return (text.replace("\n", "\r\n") if has_returns else text).encode(encoding, errors="replace")
+    """Return `text` in the encoding, marks and line ends of `original`. Unchanged lines keep their bytes."""
+    codec = _with_byte_order(_encoding(original), original)
+    was = original.decode(codec, errors="replace")
+    start = was.removesuffix(was.lstrip("\ufeff"))
+    end = was.removeprefix(was.rstrip(_END_MARKS))
+    newline = next((mark for mark in ("\r\n", "\n", "\r") if mark in was), "\n").encode(codec)
+    # Encoding is not always the inverse of decoding: Shift-JIS has two codes for some characters.
+    kept = {line.decode(codec, errors="replace"): line for line in original.split(newline)}
+    try:
+        return newline.join(kept.get(line) or line.encode(codec) for line in (start + text + end).split("\n"))
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The file's encoding, {codec}, cannot hold {error.object[error.start : error.end]!r}.",
+            "Save the file as UTF-8, and repeat the command.",
+        ) from error
+
+
+def _with_byte_order(encoding: str, data: bytes) -> str:
+    """Return the codec that treats a byte order mark as a character, and so neither drops nor adds one."""
+    if encoding in ("utf-16", "utf-32"):
+        return f"{encoding}-le" if data.startswith(codecs.BOM_LE) else f"{encoding}-be"
+    return encoding.removesuffix("-sig")
 
 
 def _unreadable(path: Path, what: str, error: OSError) -> InputError:
