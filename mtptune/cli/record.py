@@ -49,6 +49,7 @@ def command(
                 "saved": saved,
                 "not_json": not_json,
                 "not_written": not_written,
+                "removed": counts["removed"],
                 "next": sweep if saved else None,
             }
         )
@@ -57,6 +58,8 @@ def command(
         for number, why in ((not_json, "not plain JSON"), (not_written, "the file could not be written")):
             if number:
                 print_line(f"Left out {count(number, 'request')}: {why}.")
+        if removed := counts["removed"]:
+            print_line(f"The file was deleted or moved meanwhile, with {count(removed, 'earlier request')}.")
         if saved:
             print_line(f"Tune for them with: {sweep}")
         elif not counts:

@@ -15,7 +15,7 @@ from mtptune.record.lines import line_for, starts_a_recording
 
 HEAD_BYTES = 4096  # many times what a line holds before its body
 
-Outcome = Literal["saved", "not_json", "not_written"]
+Outcome = Literal["saved", "not_json", "not_written", "removed"]
 
 
 class Recording:
@@ -40,6 +40,8 @@ class Recording:
     def close(self) -> None:
         self.flush()
         self._writer.shutdown()
+        if self._is_removed():
+            self._count_removed()
         self._file.close()
 
     def _save(self, endpoint: str, at: datetime, body: bytes) -> None:
@@ -48,7 +50,13 @@ class Recording:
             self._miss("not_json", f"A request to {endpoint} was not saved: its body is not plain JSON.")
             return
         try:
+            if self._is_removed():
+                self._count_removed()
+                removed, self._file = self._file, _open(self._path)
+                removed.close()
             self._append(line)
+        except InputError as error:
+            self._miss("not_written", f"{error.cause} Requests still reach the server.")
         except OSError as error:
             self._miss(
                 "not_written",
@@ -57,6 +65,17 @@ class Recording:
             )
         else:
             self.counts["saved"] += 1
+
+    def _is_removed(self) -> bool:
+        """Return whether the open file has been deleted, moved or replaced."""
+        try:
+            return not os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
+        except OSError:
+            return True
+
+    def _count_removed(self) -> None:
+        if saved := self.counts.pop("saved", 0):
+            self.counts["removed"] += saved
 
     def _append(self, line: bytes) -> None:
         if self._file.seek(0, os.SEEK_END):

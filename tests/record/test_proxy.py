@@ -13,6 +13,7 @@ import pytest
 from mtptune.record.proxy import proxying
 from mtptune.record.recording import Recording
 from mtptune.record.upstream import Upstream
+from tests.support.sweeps import wait_for
 
 PATIENCE_S = 30  # only ends a test that would hang
 CHAT = "/v1/chat/completions"
@@ -210,3 +211,23 @@ def test_a_body_that_is_not_json_passes_and_is_mentioned_once(rig):
         rig.accept()
         assert rig.body == b"{oops"
     assert (rig.saved(), len(rig.warnings), rig.recording.counts) == ([], 1, {"not_json": 2})
+
+
+def test_header_bytes_outside_utf8_pass_both_ways(rig):
+    value = b"caf\xe9 caf\xc3\xa9"
+    client = rig.send(headers={"X-Title": value})
+    rig.accept().sendall(b"HTTP/1.1 204 No\r\nX-Title: %s\r\n\r\n" % value)
+    assert rig.headers["X-Title"] == client.getresponse().getheader("X-Title") == value.decode("latin-1")
+
+
+@pytest.mark.parametrize("later", [0, 1])
+def test_requests_in_a_deleted_recording_do_not_count_as_saved(tmp_path, later):
+    path = tmp_path / "work.jsonl"
+    with closing(Recording(path, print)) as recording:
+        recording.hold(CHAT, b"{}")
+        recording.flush()
+        wait_for(lambda: recording.counts["saved"])
+        path.unlink()
+        for _ in range(later):
+            recording.hold(CHAT, b'{"n":2}')
+    assert (recording.counts["removed"], recording.counts["saved"], path.exists()) == (1, later, bool(later))

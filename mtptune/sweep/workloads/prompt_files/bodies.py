@@ -5,7 +5,7 @@ from typing import Any
 
 from mtptune.core.errors import InputError
 from mtptune.sweep.workloads.prompt import Message, Messages, asking
-from mtptune.sweep.workloads.prompt_files.entry import SHAPE, Entry, mapping
+from mtptune.sweep.workloads.prompt_files.entry import SHAPE, Entry, LineError, mapping
 from mtptune.sweep.workloads.prompt_files.messages import chat_messages, responses_messages, text_of
 from mtptune.sweep.workloads.prompt_files.options import from_json, take_options
 from mtptune.sweep.workloads.prompt_files.remarks import Remark, Remarks
@@ -35,21 +35,21 @@ class Body:
 
 def read_body(entry: Entry, remarks: Remarks) -> Body | None:
     """A fault in what a person wrote is theirs to mend. One in what a program saved costs that request."""
+    if isinstance(entry.value, LineError):  # torn; the decoder may notice only on the next line
+        remarks.add(Remark.UNREADABLE, entry.value.fault.rstrip("."))
+        return None
     fields = _fields(entry.value)
-    is_torn = isinstance(entry.value, InputError)
     has_body = isinstance(fields.get("body"), dict) or {"method", "url"} <= fields.keys()
     is_wrapped = has_body and not fields.keys() & {"prompt", "messages"}
     chat = saved_chat(fields)
     try:
-        if is_torn:
-            raise entry.value
         if chat:
             return _body(chat[1](fields, remarks), entry.format or chat[0], remarks)
         if is_wrapped:
             return _unwrapped(fields, remarks)
         return _body(fields, entry.format, remarks)
     except InputError as error:
-        if entry.format or not (is_torn or chat or is_wrapped):
+        if entry.format or not (chat or is_wrapped):
             raise
         remarks.add(Remark.UNREADABLE, error.cause.rstrip("."))
         return None

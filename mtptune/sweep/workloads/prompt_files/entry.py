@@ -20,6 +20,7 @@ class LineError(InputError):
 
     def __init__(self, line: int, cause: str, fix: str) -> None:
         super().__init__(f"line {line}: {cause}", fix)
+        self.fault = cause  # without the line
 
 
 def objects(value: Any, what: str) -> list[dict[str, Any]]:
