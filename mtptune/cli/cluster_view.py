@@ -25,6 +25,7 @@ def sweep_on_cluster(
     request: Request,
     folder: Path | None,
     *,
+    trust_network: bool,
     dry_run: bool,
     as_json: bool,
     details: bool,
@@ -43,7 +44,7 @@ def sweep_on_cluster(
         )
     model, drafts = options.model and _whole_path(options.model), list(map(_whole_path, options.drafts))
     request.check_prompts()
-    with connect(address) as client:
+    with connect(address, trust_network=trust_network) as client:
         print_line("Asking each worker about its machine, builds and models", console=err)
         sweeps = prepare_sweeps(client, replace(options, model=model, drafts=drafts), request, top)
         if dry_run:

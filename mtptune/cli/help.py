@@ -19,8 +19,8 @@ _OPTIONS = {
     "Another machine": "--root --dmidecode --nvidia-smi",
     "The work to time": "--prompts --workload --depth --tokens --sampling --objective --measure",
     "What to try": "--grid --cache-types --max-kld --allow-loss --concurrency --compare-drafter",
-    "Limits": "--budget --rounds --max-vram --max-ram --timeout --pause --yes --scheduler",
-    "Where to listen": "--host --port --to",
+    "Limits": "--budget --rounds --max-vram --max-ram --timeout --pause --yes --scheduler --trust-network",
+    "Where to listen": "--host --port --api-key-file --open --to",
     "Figures in place of a model": "--gb-per-token --bandwidth-gbs --filled --layers --kv-heads --head-dim",
     "Speculation": "--acceptance --draft-len --overhead",
     "Costs": "--tps --watts --price-per-kwh --hardware-price --lifetime-years --busy-share --hourly-cost"

@@ -73,7 +73,8 @@ def command(
     allow_loss: Annotated[
         bool,
         typer.Option(
-            "--allow-loss", help="Let the winner be over 5% slower than the baseline on a workload."
+            "--allow-loss",
+            help="Let the winner be over 5% slower than the baseline on a workload, a turn or a depth.",
         ),
     ] = False,
     max_kld: options.MaxKld = None,
@@ -93,10 +94,11 @@ def command(
     ] = False,
     scheduler: Annotated[
         str | None,
-        typer.Option(
-            "--scheduler", metavar="ADDRESS", help="Launch on the workers of this trusted dask cluster."
-        ),
+        typer.Option("--scheduler", metavar="ADDRESS", help="Launch on the workers of this dask cluster."),
     ] = None,
+    trust_network: Annotated[
+        bool, typer.Option("--trust-network", help="Allow a cluster without TLS beyond loopback.")
+    ] = False,
     timeout: run.Timeout = None,
     pause: run.Pause = None,
     dry_run: run.DryRun = False,
@@ -169,4 +171,13 @@ def command(
             details=details,
         )
     else:
-        sweep_on_cluster(scheduler, asked, request, out, dry_run=dry_run, as_json=as_json, details=details)
+        sweep_on_cluster(
+            scheduler,
+            asked,
+            request,
+            out,
+            trust_network=trust_network,
+            dry_run=dry_run,
+            as_json=as_json,
+            details=details,
+        )

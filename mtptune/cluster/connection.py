@@ -5,16 +5,19 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from distributed import Client
-from distributed.comm.addressing import get_address_host
+from distributed import Client, Security
+from distributed.comm.addressing import get_address_host, parse_address, parse_host_port
 from distributed.versions import VersionMismatchWarning
 
 from mtptune.core.errors import InputError, MtptuneError
+from mtptune.core.loopback import is_loopback
 
 CONNECT_S = 10  # guess
-_START_ONE = "Start `dask scheduler` and give the address that it prints, such as tcp://10.0.0.5:8786."
+_START_ONE = "Start `dask scheduler` and give the address that it prints, such as tls://10.0.0.5:8786."
+_ENCRYPTED = ("tls", "wss")  # with dask's certificates, both ends prove who they are
 
 
 class _Client(Client):
@@ -29,11 +32,20 @@ class _Client(Client):
 
 
 @contextmanager
-def connect(address: str) -> Iterator[Client]:
-    """dask's own configuration supplies the certificates for a tls:// address."""
+def connect(address: str, *, trust_network: bool = False) -> Iterator[Client]:
+    """Open a client, with the certificates of dask's own configuration for a tls:// address.
+
+    Beyond loopback, a cluster without TLS is refused unless the user trusts the network.
+    """
     address = address.strip()
     if not address:  # dask would start a cluster of its own
         raise InputError("The scheduler's address is empty.", _START_ONE)
+    if Path(address).suffix == ".json":
+        raise InputError(f"{address} names a scheduler file.", 'Give --scheduler the "address" in it.')
+    if parse_address(address)[0] in _ENCRYPTED:
+        _require_certificates(address)
+    elif not trust_network:
+        _refuse_if_exposed("The scheduler", address)
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it logs a traceback for each lost worker
     warnings.simplefilter("ignore", VersionMismatchWarning)
     try:
@@ -47,9 +59,41 @@ def connect(address: str) -> Iterator[Client]:
             fix = "Begin the address with tls://."
         raise InputError(f"Cannot reach a scheduler at {address}: {why}.", fix) from error
     try:
+        if not trust_network:
+            # A scheduler that is reached on loopback may listen, or have workers, beyond it.
+            _refuse_if_exposed("The scheduler", client.scheduler_info().get("address", address))
+            for workers in workers_by_host(client).values():
+                for worker in workers:
+                    _refuse_if_exposed("The worker", worker)
         yield client
     finally:
         client.close(timeout=CONNECT_S)
+
+
+def _require_certificates(address: str) -> None:
+    fix = "Name the certificates in dask's configuration, as docs/cluster.md shows."
+    try:
+        context = Security().get_connection_args("client")["ssl_context"]
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load dask's TLS certificates: {error}.", fix) from error
+    if context is None:
+        raise InputError(f"{address} needs TLS, and dask has no certificates for a client here.", fix)
+
+
+def _refuse_if_exposed(what: str, address: str) -> None:
+    """Judge by the address alone. No name is looked up, since the answer could change afterwards."""
+    scheme, place = parse_address(address)
+    try:
+        host, _ = parse_host_port(place, default_port=0)
+    except ValueError as error:
+        raise InputError(f"{address} is not a scheduler's address.", _START_ONE) from error
+    if scheme not in _ENCRYPTED and not is_loopback(host):
+        raise InputError(
+            f"{what} at {address} has no TLS, so anyone on its network could run code on the workers "
+            "and on this machine.",
+            "Start `dask scheduler` with --protocol tls, as docs/cluster.md shows, or with --host 127.0.0.1. "
+            "If you trust everyone on that network, add --trust-network.",
+        )
 
 
 def workers_by_host(client: Client) -> dict[str, list[str]]:
