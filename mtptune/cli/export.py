@@ -13,6 +13,11 @@ Workload = Annotated[
     str | None,
     typer.Option("--workload", metavar="NAME", help="Take this workload's winner instead of the mix's."),
 ]
+KeyFile = Annotated[
+    Path | None,
+    typer.Option("--api-key-file", metavar="FILE", help="Require one of the keys in this file, one a line."),
+]
+Open = Annotated[bool, typer.Option("--open", help="Serve without a key, even beyond loopback.")]
 Format = Literal["sh", "systemd", "llama-swap", "preset", "compose"]
 
 
@@ -60,18 +65,21 @@ def command(
             help="The port; 8080 otherwise, or llama-swap's choice.",
         ),
     ] = None,
+    key_file: KeyFile = None,
+    is_open: Open = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a run's winner into your own file, or as a new script, unit or configuration."""
     from mtptune.cli.output import err, print_findings, print_json, print_line, print_utf8
     from mtptune.core.errors import InputError
     from mtptune.deploy.run_warnings import require_tested_context
-    from mtptune.deploy.winner import read_winner
+    from mtptune.deploy.winner import finished, read_winner
     from mtptune.deploy.write_back import rewrite
+    from mtptune.launch.server.access import require_key_again
     from mtptune.report.exports.export import export, save
     from mtptune.sweep.runs.folder import load_run
 
-    if into and (output or name or host or port or format_ != "sh"):
+    if into and (output or name or host or port or key_file or is_open or format_ != "sh"):
         raise InputError(
             "--into keeps the file's own format, names and addresses.", "Leave those options out."
         )
@@ -81,10 +89,13 @@ def command(
         return
     if entries or dry_run:
         raise InputError("--entry and --dry-run are for --into.", "Add --into FILE, or leave them out.")
-    winner = read_winner(load_run(folder), workload)
+    run = load_run(folder)
+    winner = read_winner(run, workload)
+    if not (key_file or is_open):
+        require_key_again(finished(run).findings)
     if not force:
         require_tested_context(winner.lasting)
-    made = export(winner, format_, name=name, host=host, port=port)
+    made = export(winner, format_, name=name, host=host, port=port, key_file=key_file, is_open=is_open)
     output = None if output == Path("-") else output
     if output:
         save(made, output, force=force)

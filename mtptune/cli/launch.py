@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mtptune.cli import options
-from mtptune.cli.export import Workload
+from mtptune.cli.export import KeyFile, Open, Workload
 from mtptune.core.units import shown
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ def command(
     port: Annotated[
         int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="The port; 0 takes a free one.")
     ] = 8080,
+    key_file: KeyFile = None,
+    is_open: Open = False,
     workload: Workload = None,
     draft: options.Draft = None,
     assignments: options.Set = None,
@@ -42,16 +44,24 @@ def command(
     from mtptune.cli.output import err, print_findings, print_line
     from mtptune.core.errors import InputError
     from mtptune.deploy.deployment import of_model, of_run
+    from mtptune.flags.capabilities import of_dialect
     from mtptune.flags.commands.argv import without_address
+    from mtptune.flags.commands.command import Command
     from mtptune.flags.commands.quoting import for_this_shell
     from mtptune.flags.tables.settings import Settings
     from mtptune.launch.builds.registry import find_engine
-    from mtptune.launch.server.serve import check_address, exposure, has_key, serve
+    from mtptune.launch.server.access import check_exposure, checked_key_file, has_key
+    from mtptune.launch.server.serve import check_address, check_host, serve
     from mtptune.library.find import as_name, find_with_drafter
 
     args = engine_args or []
     if not (os.path.exists(source) or as_name(source)):  # noqa: PTH110 (never raises)
         raise InputError(f"There is no run folder or model at {source}.", "Check the path.")
+    if key_file:
+        args = [*args, "--api-key-file", str(checked_key_file(key_file))]
+    check_host(host)
+    # Before any slow work. It is asked again once the build is known, since not all read a key's variables.
+    check_exposure(host, has_key=has_key(Command("", tuple(args)), of_dialect("mainline")), is_open=is_open)
     check_address(host, port)
     if source.is_dir():
         if draft or assignments:
@@ -69,7 +79,8 @@ def command(
         fetch_missing(models, agreed=yes)
         plan = of_model(source, draft=draft, fixed=fixed, engine=engine, args=args)
 
-    findings = [*plan.findings, *exposure(host, has_key=has_key(plan.command))]
+    exposed = check_exposure(host, has_key=has_key(plan.command, plan.caps), is_open=is_open)
+    findings = [*plan.findings, *exposed]
     print_line(plan.summary, console=err)
     print_findings(findings, console=err)
     print_line(f"Starting: {for_this_shell(without_address(plan.command))}", console=err)

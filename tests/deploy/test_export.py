@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -23,6 +24,7 @@ from mtptune.probe.profile_files import load_profile
 from mtptune.report.exports.export import export
 from mtptune.sweep.runs.folder import load_run
 from tests.deploy.serving import await_health, chat, needs, running
+from tests.support.fake_server import write_fake_server
 
 FORMATS = ["sh", "systemd", "llama-swap", "preset"]
 SERVER = "/opt/llama/llama-server"
@@ -323,7 +325,7 @@ def test_a_host_is_one_word(cli, make_run, host):
 
 
 def test_an_open_address_and_far_reaching_flags_are_pointed_out(cli, make_run):
-    outcome = cli("export", make_run([*PLAIN, "--tools", "all"]), "--host", "0.0.0.0", "--json")
+    outcome = cli("export", make_run([*PLAIN, "--tools", "all"]), "--host", "0.0.0.0", "--open", "--json")
     assert {"open-server", "flag-reaches-out", "file-missing"} <= ids(outcome)
     assert "open-server" not in ids(cli("export", make_run(PLAIN), "--host", "::1", "--json"))
 
@@ -333,3 +335,90 @@ def test_export_does_not_depend_on_this_machine(cli, make_run):
     assert profile.cpu.model in " ".join(
         cli("export", make_run(PLAIN, header={"profile": profile})).out.split("\n# ")
     )
+
+
+@pytest.fixture
+def keys(tmp_path):
+    (tmp_path / "keys.txt").write_text("hunter2\n")
+    return tmp_path / "keys.txt"
+
+
+@pytest.mark.parametrize("format_", [*FORMATS, "compose"])
+def test_beyond_loopback_an_export_needs_a_key_and_never_holds_it(cli, make_run, keys, monkeypatch, format_):
+    monkeypatch.chdir(keys.parent)
+    args = ("export", make_run(PLAIN), "--format", format_, "--host", "0.0.0.0")
+    refused = cli(*args, "-o", "made")
+    assert (refused.code, "--open" in refused.err, Path("made").exists()) == (2, True, False)
+    keyed = cli(*args, "--api-key-file", keys.name, "--json")
+    text = keyed.json["text"]
+    assert "--api-key-file" in text and str(keys) in text and "hunter2" not in text
+    assert "open-server" not in ids(keyed)
+
+
+@pytest.mark.parametrize("text", ["", "\n# to do\n", None])
+def test_a_key_file_without_a_key_is_refused(cli, make_run, tmp_path, text):
+    if text is not None:
+        (tmp_path / "keys").write_text(text)
+    outcome = cli("export", make_run(PLAIN), "--api-key-file", tmp_path / "keys")
+    assert (outcome.code, "No API key" in outcome.err) == (2, True)
+
+
+@needs("sh")
+def test_an_exported_key_file_locks_a_real_server(cli, measured, server_path, mtp_model, keys, port):
+    folder = measured(server_path, mtp_model, "-t", "1", "-c", "512")
+    script = keys.with_name("serve.sh")
+    cli("export", folder, "--port", port, "--api-key-file", keys, "-o", script)
+    with running([script], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=keys.parent) as process:
+        await_health(process, url := f"http://127.0.0.1:{port}")
+        assert httpx2.post(f"{url}/completion", json={"prompt": "a"}, trust_env=False).status_code == 401
+        chat(url, headers={"Authorization": "Bearer hunter2"})
+
+
+@pytest.mark.slow
+def test_a_keyed_baseline_does_not_become_an_open_server(cli, mtp_model, keys, tmp_path):
+    typed = f"{write_fake_server(tmp_path / 'llama-server')} -m {mtp_model} -c 1024 --api-key hunter2"
+    made = cli("bench", typed, "-o", tmp_path / "run", "--tokens", 8, "--workload", "code")
+    assert made.code == 0, made.err
+    refused = cli("export", tmp_path / "run")
+    assert (refused.code, "had an API key" in refused.err) == (2, True)
+    assert cli("export", tmp_path / "run", "--api-key-file", keys).code == 0
+    assert cli("export", tmp_path / "run", "--open").code == 0
+
+
+def composed(cli, folder, *args):
+    """The service's command, and the host's file behind each path that opens in its container."""
+    (service,) = yaml.safe_load(cli("export", folder, "--format", "compose", *args).out)["services"].values()
+    visible = {}
+    for mount in service["volumes"]:
+        assert mount["read_only"]
+        source = Path(mount["source"])
+        for file in [source, *source.rglob("*")]:
+            if file.is_file() and not file.is_symlink():
+                visible[str(mount["target"] / file.relative_to(source))] = file
+    return service["command"], visible
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links")
+def test_compose_mounts_what_links_point_to_and_nothing_else(cli, make_run, tmp_path, keys):
+    repo = tmp_path / "hub" / "models--o--m"
+    snapshot, store = repo / "snapshots" / "rev", tmp_path / "hub" / "blobs" / "ab"
+    for folder in (snapshot, repo / "blobs", store):
+        folder.mkdir(parents=True)
+    names = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "draft.gguf", "mmproj.gguf"]
+    for number, name in enumerate([*names, "unused.gguf"]):
+        (store / f"hash{number}").write_text(name)
+        (repo / "blobs" / f"etag{number}").symlink_to(f"../../blobs/ab/hash{number}")
+        (snapshot / name).symlink_to(f"../../blobs/etag{number}")
+    files = ["-m", snapshot / names[0], "-md", snapshot / names[2], "--mmproj", snapshot / names[3]]
+    command, visible = composed(cli, make_run([SERVER, *files]), "--api-key-file", keys)
+    model, draft, projector, key_file = command[1:8:2]
+    opened = [model, model.replace("00001-of", "00002-of"), draft, projector, key_file]
+    assert [visible.pop(path).read_text() for path in opened] == [*names, "hunter2\n"]
+    assert visible == {}
+
+
+def test_compose_never_mounts_a_whole_home(cli, make_run, tmp_path, keys, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: tmp_path)
+    (tmp_path / "m.gguf").touch()
+    command, visible = composed(cli, make_run([SERVER, "-m", tmp_path / "m.gguf"]))
+    assert visible == {command[1]: tmp_path / "m.gguf"}

@@ -14,9 +14,14 @@ import psutil
 import pytest
 
 from mtptune.deploy.deployment import of_run
+from mtptune.flags.capabilities import of_dialect
+from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.rendering import render
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import inspect_engine
+from mtptune.launch.server.access import has_key
+from mtptune.launch.server.launch_log import KEPT_LOGS, LaunchLog
+from mtptune.launch.server.server import LOG_PART_BYTES
 from mtptune.model.reader import read_model
 from tests.deploy.serving import chat, needs, running, wait_for
 from tests.support.fake_server import launches, write_fake_server
@@ -30,8 +35,8 @@ def launching(*args):
 
 
 @contextmanager
-def launched(*args):
-    with launching("--json", "--port", 0, *args) as process:
+def launched(*args, port=0):
+    with launching("--json", "--port", port, *args) as process:
         text = ""
         while not text.endswith("\n}\n"):
             line = process.stdout.readline()
@@ -187,3 +192,47 @@ def test_a_flag_that_reaches_beyond_serving_is_the_users_to_give(measured, fake,
     folder = measured(fake, mtp_model, *flag)
     assert (plan(folder).command.args[2:], ids(plan(folder))) == ((), ["flag-left-out"])
     assert (plan(folder, *flag).command.args[2:], ids(plan(folder, *flag))) == (flag, [])
+
+
+def test_an_open_server_beyond_loopback_is_refused(cli, measured, fake, mtp_model, monkeypatch):
+    monkeypatch.setattr("mtptune.launch.server.serve.check_address", lambda *_: None)
+    monkeypatch.setattr("mtptune.launch.server.serve.serve", lambda *_: sys.exit(77))
+    args = ("launch", measured(fake, mtp_model), "--host", "0.0.0.0")
+    assert (cli(*args).code, "--open" in cli(*args).err) == (2, True)
+    assert cli(*args, "--", "--api-key", "").code == 2
+    assert cli(*args, "--open").code == cli(*args, "--", "--api-key", "k").code == 77
+
+
+@pytest.mark.parametrize(("dialect", "counts"), [("mainline", True), ("mainline-9222", True), ("ik", False)])
+def test_a_key_in_a_variable_counts_only_where_the_build_reads_it(monkeypatch, dialect, counts):
+    monkeypatch.setenv("LLAMA_API_KEY", "hunter2")
+    assert has_key(Command("llama-server", ()), of_dialect(dialect)) is counts
+
+
+def test_a_crash_s_log_outlasts_a_restart_loop(cli, measured, fake, mtp_model, port):
+    with launched(measured(fake, mtp_model), port=port) as (process, ready):
+        assert Path(ready["log"]).stat().st_mode & 0o777 == 0o600
+        os.kill(ready["pid"], signal.SIGKILL)
+        process.wait(30)
+        (kept,) = Path(ready["log"]).parent.glob(f"launch-{port}.crash-*")
+        assert kept.name in "".join(process.stderr.read().split())
+    text, failing = kept.read_text(), measured(fake, mtp_model, "-b", 1)
+    for _ in range(KEPT_LOGS + 2):
+        assert cli("launch", failing, "--port", port).code == 1
+    assert text and kept.read_text() == text
+    modes = [log.stat().st_mode & 0o777 for log in kept.parent.glob(f"launch-{port}.*")]
+    assert modes == [0o600] * (1 + KEPT_LOGS)
+
+
+@pytest.mark.parametrize("ended", [True, False])
+def test_the_log_of_a_launch_that_never_ended_is_kept_and_cut_to_size(ended):
+    log = LaunchLog("127.0.0.1", 8080, asked_port=8080)
+    log.begin()
+    log.path.write_bytes(b"first" + bytes(3 * LOG_PART_BYTES) + b"last")
+    if ended:
+        log.end()
+    log.begin()
+    kept = [path.read_bytes() for path in log.path.parent.glob("launch-8080.crash-*")]
+    assert [(text[:5], text[-4:], len(text)) for text in kept] == (
+        [] if ended else [(b"first", b"last", 2 * LOG_PART_BYTES)]
+    )

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
 from mtptune.flags.commands.argv import Words
@@ -22,15 +23,20 @@ def names_file(flag: str) -> bool:
 
 
 def with_whole_paths(group: Words) -> Words:
+    return with_changed_paths(group, _whole)
+
+
+def with_changed_paths(group: Words, change: Callable[[str], str]) -> Words:
+    """Apply `change` to each path in a flag's value."""
     if len(group) < 2 or not group[1]:
         return group
     flag, value, *rest = group
     if canonical(flag) == "--draft-params":
-        value = re.sub(r"((?:^| )(?:-m|--model) +)([^\s'\"]+)", lambda m: m[1] + _whole(m[2]), value)
+        value = re.sub(r"((?:^| )(?:-m|--model) +)([^\s'\"]+)", lambda m: m[1] + change(m[2]), value)
     elif canonical(flag).startswith(("--lora", "--control-vector")) and names_file(flag):
-        value = ",".join(map(_whole, value.split(",")))
+        value = ",".join(map(change, value.split(",")))
     elif names_file(flag):
-        value = _whole(value)
+        value = change(value)
     return (flag, value, *rest)
 
 

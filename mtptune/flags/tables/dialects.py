@@ -73,6 +73,7 @@ class Dialect:
     environment_wins: bool = False  # LLAMA_ARG_* variables override the command line
     reads_variables: frozenset[str] | None = None  # what follows LLAMA_ARG_, where it reads only some
     writes_trace_log: bool = False  # llama.log, in the working folder
+    key_variables: tuple[str, ...] = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE")  # that make it ask for a key
     reads_presets: bool = True
     attaches_thread_pool: bool = True
 
@@ -104,6 +105,7 @@ class Dialect:
     cuts_at_longest_stage: bool = False  # a lookup's `n_max` cuts its drafts, and any stage's may lift that
     ngram_mod: NgramMod = _PATIENT_NGRAM_MOD
     ngram_cache_rereads: bool = True  # each prompt; else it learns only past the longest text so far
+    reads_lookup_caches: bool = True  # its server hands the files of -lcs and -lcd to ngram-cache
     ngram_map_shrinks: bool = True  # it forgets what lay past the end of a shorter prompt
 
     # Memory
@@ -194,6 +196,7 @@ _IK = Dialect(
         " HOST PORT"
     ),
     writes_trace_log=True,
+    key_variables=(),
     reads_presets=False,
     inline_stages="always",
     chains_freely=False,
@@ -231,6 +234,7 @@ _IK = Dialect(
     cuts_at_longest_stage=True,
     ngram_mod=NgramMod(12, 16, 0, poor_share=0.5, poor_drafts=3, counts_across_requests=False),
     ngram_cache_rereads=False,
+    reads_lookup_caches=False,
     ngram_map_shrinks=False,
     reserves_all_logits=True,
     deals_by_size=True,
@@ -302,6 +306,7 @@ ERAS = {
                 "mtp_archs": _QWEN,
                 "mtp_file_archs": _QWEN,
                 "drafts_unasked": True,
+                "key_variables": ("LLAMA_API_KEY",),
                 "idle_drafters": ("eagle3",),
                 "runs_one_mtp_block": True,
                 "reserves_all_logits": True,

@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mtptune.core.errors import InputError
-from mtptune.core.files import home
 from mtptune.core.findings import Finding
-from mtptune.core.loopback import is_loopback
 from mtptune.flags.capabilities import Capabilities
 from mtptune.flags.commands.argv import without_address
 from mtptune.flags.commands.command import Command
@@ -22,6 +20,7 @@ from mtptune.launch.logs.diagnose import diagnose
 from mtptune.launch.logs.effects import Effect, effect_findings
 from mtptune.launch.logs.failure import ServerError
 from mtptune.launch.server import address
+from mtptune.launch.server.launch_log import LaunchLog
 from mtptune.launch.server.numa_eviction import Eviction, Evictor
 from mtptune.launch.server.numa_placement import NUMA_SETTINGS, in_words, misplaced, placement_of
 from mtptune.launch.server.server import HAS_SIGNALS, Server
@@ -66,17 +65,6 @@ def check_address(host: str, port: int) -> None:
         raise InputError(error.cause, error.fix.replace("another port", "another with --port")) from error
 
 
-def has_key(command: Command) -> bool:
-    return bool(address.key_of(command, address.environment(command.env, keep_protection=True)))
-
-
-def exposure(host: str | None, *, has_key: bool) -> list[Finding]:
-    if host is None or is_loopback(host) or has_key:
-        return []
-    message = f"On {host}, anyone who can reach this machine can use the server."
-    return [Finding("open-server", "warning", message, "Give the engine --api-key-file FILE.")]
-
-
 def with_engine_args(command: Command, args: Sequence[str]) -> Command:
     """They come last, where the engines let a flag override an earlier use."""
     if args and not looks_like_flag(args[0]):
@@ -94,11 +82,12 @@ def serve(
 ) -> Ended:
     """Run until the server ends. Port 0 takes a free one. Raises ServerError if it never becomes ready."""
     settings = read_settings(command, caps).settings
-    port = port or address.free_port(host)
-    place = str(port) if host == address.LOOPBACK else f"{host.replace(':', '_')}-{port}"
-    server = Server(command, caps, home() / "logs" / f"launch-{place}.log", host=host, port=port)
+    chosen_port = port or address.free_port(host)
+    log = LaunchLog(host, chosen_port, asked_port=port)
+    server = Server(command, caps, log.path, host=host, port=chosen_port)
     relay = _Relay()
     eviction = Evictor().before_launch(command, caps)  # as before the measurement
+    log.begin()
     try:
         with handling_signals(_SIGNALS, relay), server:
             ready = _examine(server, settings, eviction)
@@ -106,20 +95,25 @@ def serve(
             on_ready(ready)
             code = server.wait()
     except _Stopped as stopped:
+        log.end()
         return Ended(128 + stopped.number, [])
     except ServerError as error:
-        fix = (
-            f"{error.fix} The log is {server.log_path}"
-            if str(server.log_path) not in error.fix
-            else error.fix
-        )
+        fix = error.fix if str(log.path) in error.fix else f"{error.fix} The log is {log.path}"
+        fix = fix.replace(str(log.path), str(log.keep("failed-load")))
         raise ServerError(replace(error.failure, fix=fix)) from error
     if relay.relayed and not HAS_SIGNALS:  # the code is the one that we ended it with
+        log.end()
         return Ended(128 + relay.relayed, [])
-    failure = None if code == 0 or relay.relayed else diagnose(server.log_text(), code)
-    message = f"The server ended. {failure.cause} The log is {server.log_path}" if failure else ""
-    findings = [Finding("server-ended", "error", message, failure.fix)] if failure else []
-    return Ended(128 - code if code < 0 else code, findings)
+    exit_code = 128 - code if code < 0 else code
+    if code == 0 or (relay.relayed and code == -relay.relayed):
+        log.end()
+        return Ended(exit_code, [])
+    failure = None if relay.relayed else diagnose(server.log_text(), code)
+    kept = log.keep("crash")
+    if failure is None:
+        return Ended(exit_code, [])
+    message = f"The server ended. {failure.cause} The log is {kept}"
+    return Ended(exit_code, [Finding("server-ended", "error", message, failure.fix)])
 
 
 def _examine(server: Server, settings: Settings, eviction: Eviction | None) -> Ready:

@@ -1,27 +1,25 @@
 """A compose file with one service, on the engine's own image."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from mtptune.core.findings import Finding
-from mtptune.flags.commands.paths import names_file
+from mtptune.flags.commands.paths import with_changed_paths
 from mtptune.launch.server.address import LOOPBACK
 from mtptune.launch.server.serve import DEFAULT_PORT
 from mtptune.report.exports.job import Body, Job, yaml_text
+from mtptune.report.exports.mounts import Mounts
 
 _USAGE = ["Start it with: docker compose -f FILE up -d"]
+_KEY_FILE = "/run/secrets/api-keys"
 
 
 def write(job: Job) -> Body:
-    winner, folders, words = job.winner, dict[Path, str](), []
-    for flag, *values in job.own_server_flags()[:-1]:
-        if names_file(flag) and values and (path := Path(values[0])).is_absolute():
-            # A hub cache's files are links into a sibling folder.
-            root = next((up.parent for up in path.parents if up.name == "snapshots"), path.parent)
-            inside = folders.setdefault(root, f"/models{len(folders) or ''}")
-            values[0] = f"{inside}/{path.relative_to(root).as_posix()}"
-        words += [flag, *values]
+    winner, mounts = job.winner, Mounts()
+    words = [word for group in job.named_flags() for word in with_changed_paths(group, mounts.place)]
+    if job.key_file:
+        mounts.add(job.key_file, _KEY_FILE)
+        words += ["--api-key-file", _KEY_FILE]
     vendors = {gpu.vendor for gpu in winner.header.profile.gpus} if winner.header else set()
     uses_cuda, host = "nvidia" in vendors and bool(winner.entry.vram_mib), job.host or LOOPBACK
     service: dict[str, Any] = {
@@ -29,8 +27,8 @@ def write(job: Job) -> Body:
         "command": [*words, "--host", "0.0.0.0", "--port", str(DEFAULT_PORT)],
         "ports": [f"{f'[{host}]' if ':' in host else host}:{job.port or DEFAULT_PORT}:{DEFAULT_PORT}"],
         "volumes": [
-            {"type": "bind", "source": str(root), "target": inside, "read_only": True}
-            for root, inside in folders.items()
+            {"type": "bind", "source": str(source), "target": inside, "read_only": True}
+            for inside, source in mounts.sources.items()
         ],
         "restart": "unless-stopped",
     }

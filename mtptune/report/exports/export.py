@@ -9,7 +9,8 @@ from mtptune.core.errors import InputError
 from mtptune.core.files import write_atomic, write_failure
 from mtptune.core.findings import Finding
 from mtptune.deploy.winner import Winner, engine_record
-from mtptune.launch.server.serve import check_host, exposure
+from mtptune.launch.server.access import check_exposure, checked_key_file
+from mtptune.launch.server.serve import check_host
 from mtptune.launch.trust import reach
 from mtptune.report.exports import compose, llama_swap, preset, sh, systemd
 from mtptune.report.exports.job import Job, comment, wrapped
@@ -32,16 +33,26 @@ class Export:
 
 
 def export(
-    winner: Winner, format_: str, *, name: str | None = None, host: str | None = None, port: int | None = None
+    winner: Winner,
+    format_: str,
+    *,
+    name: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    key_file: Path | None = None,
+    is_open: bool = False,
 ) -> Export:
     """Raises InputError where the format cannot hold the command; lesser gaps are findings."""
     if name is not None and not (name.strip() and name.isprintable()):
         raise InputError(f"{name!r} cannot name a model.", "Give --name one line of text.")
     if host is not None:
         check_host(host)
-    job = Job(winner, name or _name_of(winner), name is not None, host, port)
+    if key_file is not None:
+        key_file = checked_key_file(key_file)
+    exposed = check_exposure(host, has_key=key_file is not None, is_open=is_open)
+    job = Job(winner, name or _name_of(winner), name is not None, host, port, key_file)
     body = WRITERS[format_](job)
-    lasting = [*winner.lasting, *body.findings, *_far_reaching(winner), *exposure(host, has_key=False)]
+    lasting = [*winner.lasting, *body.findings, *_far_reaching(winner), *exposed]
     notes = [f"{finding.severity}: {finding.message} {finding.fix or ''}" for finding in lasting]
     lines = [
         *(["#!/bin/sh"] if format_ == "sh" else []),

@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -24,6 +25,7 @@ class Job:
     named: bool  # by the user, not after the model's file
     host: str | None
     port: int | None
+    key_file: Path | None
 
     @property
     def locks_memory(self) -> bool:
@@ -33,15 +35,20 @@ class Job:
     def address(self) -> Words:
         return ("--host", self.host or LOOPBACK, "--port", str(self.port or DEFAULT_PORT))
 
-    def own_server_flags(self) -> list[Words]:
-        """The flags of a server that stands alone, and so carries its own name and address."""
+    @property
+    def key_flags(self) -> list[Words]:
+        return [("--api-key-file", str(self.key_file))] if self.key_file else []
+
+    def named_flags(self) -> list[Words]:
+        """The winner's flags, with the name that the user gave."""
         groups = self.winner.flags.groups
-        if self.named:
-            groups = [
-                *(group for group in groups if canonical(group[0]) != "--alias"),
-                ("--alias", self.name),
-            ]
-        return [*groups, self.address]
+        if not self.named:
+            return groups
+        return [*(group for group in groups if canonical(group[0]) != "--alias"), ("--alias", self.name)]
+
+    def own_server_flags(self) -> list[Words]:
+        """The flags of a server that stands alone, and so carries its own name, key and address."""
+        return [*self.named_flags(), *self.key_flags, self.address]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 import re
 
 from mtptune.core.errors import InputError
+from mtptune.flags.commands.argv import joined
 from mtptune.flags.commands.quoting import for_llama_swap
 from mtptune.launch.server.address import LOOPBACK, url_of
 from mtptune.report.exports.job import Body, Job, memlock_finding, yaml_text
@@ -19,9 +20,9 @@ _USAGE = [
 def write(job: Job) -> Body:
     command = job.winner.command
     env = [f"{name}={value}" for name, value in command.env.items()]
-    _check_text([*command.argv, job.name, *env], unquoted=[job.name, *env])
+    _check_text([*command.argv, *joined(job.key_flags), job.name, *env], unquoted=[job.name, *env])
     host, port = job.host or LOOPBACK, job.port or "${PORT}"
-    rows = [(*command.prefix, command.program), *job.winner.flags.groups]
+    rows = [(*command.prefix, command.program), *job.winner.flags.groups, *job.key_flags]
     cmd = [
         *(" ".join(map(for_llama_swap, row)) for row in rows),
         f"--host {for_llama_swap(host)} --port {port}",

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.flags.commands.argv import Words
+from mtptune.flags.commands.argv import Words, joined
 from mtptune.flags.tables.catalogue import ADDS_UP, COMMA_LISTS, canonical, looks_like_flag
 from mtptune.report.exports.job import Body, Job, memlock_finding
 
@@ -21,7 +21,7 @@ def write(job: Job) -> Body:
         )
     if job.name in ("*", "default") or re.search(r"[\],]|^\s|\s$", job.name):
         raise InputError(f"A preset cannot be named {job.name!r}.", "Choose another with --name.")
-    router = replace(winner.command, args=("--models-preset", "FILE", *job.address))
+    router = replace(winner.command, args=("--models-preset", "FILE", *joined(job.key_flags), *job.address))
     lines = [f"[{job.name}]", *(f"{key} = {value}" for key, value in _values(job).items())]
     return Body(lines, [*_findings(job), *memlock_finding(job, "the router")], [f"Start with: {router}"])
 
@@ -61,8 +61,10 @@ def _findings(job: Job) -> list[Finding]:
         message = f"A preset cannot hold `{' '.join(outside)}`, which was part of the measured command."
         fix = "Start the router with it, as the file's comment does; it then applies to every model."
         findings.append(Finding("export-lacks-prefix", "warning", message, fix))
-    if job.host or job.port:
-        message = "The host and port belong to the router, so they are only in the comment that starts it."
+    if job.host or job.port or job.key_file:
+        message = (
+            "The host, port and key belong to the router, so they are only in the comment that starts it."
+        )
         findings.append(Finding("export-lacks-address", "note", message))
     if "--alias" in flags:
         message = f"--alias is left out: the router names the model after its section, {job.name}."
