@@ -1,4 +1,4 @@
-"""How often `recheck` raises the alarm, where the truth is known: python -m benchmarks.rechecks [RUNS]"""
+"""What `recheck` says where the truth is known: python -m benchmarks.rechecks [RUNS]"""
 
 import json
 import sys
@@ -21,9 +21,8 @@ with tempfile.TemporaryDirectory() as folder:
     for loudness in (1, 2):
         for case, loss in CASES.items():
             outcomes = [recheck_alarm(space, seed, loudness=loudness, **loss) for seed in range(RUNS)]
-            alarms, launches = map(fmean, zip(*outcomes, strict=True))
-            rows.append(
-                {"case": case, "noise": loudness, "runs": RUNS, "alarms": alarms, "launches": launches}
-            )
+            alarms, passes, launches = map(fmean, zip(*outcomes, strict=True))
+            figures = {"alarms": alarms, "passes": passes, "launches": launches}
+            rows.append({"case": case, "noise": loudness, "runs": RUNS} | figures)
             print(rows[-1])
 (Path(__file__).parent / "results" / "rechecks.json").write_text(json.dumps(rows, indent=1) + "\n")

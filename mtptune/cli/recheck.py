@@ -23,14 +23,34 @@ def command(
         Path | None,
         typer.Option("--prompts", metavar="FILE", help="The run's own prompts, if they have moved."),
     ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            "--budget", metavar="TIME", help="The most time to take. By default the run's, and at least 1h."
+        ),
+    ] = None,
+    dry_run: run.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """After an upgrade, see whether a run's winner still starts, drafts and gains. Exit 1 if not."""
-    from mtptune.cli.output import print_json
-    from mtptune.cli.running import measuring
-    from mtptune.deploy.recheck import plan_recheck, recheck
+    """After an upgrade, see whether a run's winner still starts, drafts and gains.
 
-    plan = plan_recheck(folder, engine=engine, model=model, prompts=prompts)
+    Exit 1 if not, and 3 if it cannot tell.
+    """
+    from mtptune.cli.output import print_json
+    from mtptune.cli.running import measuring, show_plan
+    from mtptune.core.units import parse_seconds
+    from mtptune.deploy.recheck import plan_recheck, recheck
+    from mtptune.sweep.jobs.dry_run import forecast
+
+    budget_s = None if budget is None else parse_seconds(budget)
+    plan = plan_recheck(folder, engine=engine, model=model, prompts=prompts, budget_s=budget_s)
+    if dry_run and as_json:
+        print_json(forecast(plan.job) | {"changes": plan.changes, "new_settings": plan.new_settings})
+        return
+    if dry_run:
+        _print_changes(plan.changes)
+        show_plan(plan.job)
+        return
     place = plan.new_folder()
     with measuring(place, resumes=False) as show:
         found = recheck(plan, place, show)
@@ -38,7 +58,13 @@ def command(
         print_json(found.model_dump())
     else:
         _print(found)
-    raise typer.Exit(int(found.has_failed))
+    raise typer.Exit(found.exit_code)
+
+
+def _print_changes(changes: list[str]) -> None:
+    from mtptune.cli.output import print_line
+
+    print_line(f"Changed since the run: {'; '.join(changes) or 'nothing that mtptune can see'}.\n")
 
 
 def _print(found: "Rechecked") -> None:
@@ -47,11 +73,11 @@ def _print(found: "Rechecked") -> None:
     from mtptune.report import wording as say
     from mtptune.report.widgets import table
 
-    headline = {"holds": "No loss was found", "unknown": "It could not be judged"}.get(
+    headline = {"holds": "No loss was found", "unknown": "Could not tell whether it still holds"}.get(
         found.verdict, "It no longer holds"
     )
     print_line(f"{headline}, in {say.count(found.launches, 'launch')}.", style="bold")
-    print_line(f"Changed since the run: {'; '.join(found.changes) or 'nothing that mtptune can see'}.\n")
+    _print_changes(found.changes)
     then, now = found.then, found.now
     figures = {
         "Gain over the baseline": (then.gain, now.gain, found.gain_kept),

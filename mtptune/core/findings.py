@@ -1,7 +1,7 @@
 """Something worth telling the user, with what to do about it."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 Severity = Literal["error", "warning", "note"]
@@ -13,9 +13,13 @@ class Finding:
     severity: Severity
     message: str
     fix: str | None = None
+    configs: tuple[str, ...] = ()  # in a run: the ids of the configurations that it is about, if not all
 
     def to_json(self) -> dict[str, str | None]:
-        return asdict(self)
+        return {"id": self.id, "severity": self.severity, "message": self.message, "fix": self.fix}
+
+    def about(self, *configs: str) -> "Finding":
+        return replace(self, configs=configs)
 
 
 def gravest_first(findings: Iterable[Finding]) -> list[Finding]:

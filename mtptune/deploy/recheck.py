@@ -10,9 +10,10 @@ from typing import Literal
 
 from mtptune.check.user_command import Typed, read_typed
 from mtptune.core.errors import InputError
-from mtptune.core.files import write_atomic
+from mtptune.core.files import write_private
 from mtptune.core.findings import Finding, gravest_first
 from mtptune.core.progress import Progress
+from mtptune.deploy.run_variables import private_variables
 from mtptune.deploy.winner import (
     Winner,
     engine_record,
@@ -37,11 +38,11 @@ from mtptune.sweep.runs.result import Entry, Gain, Record
 from mtptune.sweep.samples.drift import Drift
 from mtptune.sweep.samples.sample import BASELINE, Sample
 from mtptune.sweep.samples.stats import TAIL, drafted_any
-from mtptune.sweep.strategies.recheck import Recheck
+from mtptune.sweep.strategies.recheck import NOTICEABLE_LOSS, Recheck
 
 RECHECKS, VERDICT = "rechecks", "recheck.json"
 WINNER = "winner"
-NOTICEABLE_LOSS = 0.15  # what a recheck is meant to catch
+CANNOT_TELL = 3  # the exit code
 _SWEEP = "Keep the earlier build or file if you can, or run a new sweep."
 
 Verdict = Literal["holds", "lost_gain", "slower", "not_drafting", "not_starting", "unknown"]
@@ -61,8 +62,8 @@ class Rechecked(Record):
     findings: list[Finding]
 
     @property
-    def has_failed(self) -> bool:
-        return any(finding.severity == "error" for finding in self.findings)
+    def exit_code(self) -> int:
+        return {"holds": 0, "unknown": CANNOT_TELL}.get(self.verdict, 1)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,14 @@ class Plan:
         return next(folder for folder in names if not folder.exists())
 
 
-def plan_recheck(folder: Path, *, engine: str | None, model: Path | None, prompts: Path | None) -> Plan:
+def plan_recheck(
+    folder: Path,
+    *,
+    engine: str | None,
+    model: Path | None,
+    prompts: Path | None,
+    budget_s: float | None = None,
+) -> Plan:
     run = load_run(folder)
     result, program = finished(run), str(find_engine(engine).path) if engine else None
     if (header := run.header) is None:
@@ -90,16 +98,20 @@ def plan_recheck(folder: Path, *, engine: str | None, model: Path | None, prompt
     olds = [winner, *(winner_from(run, entry, program=program) for entry in rivals)]
     typed = [_today(old, model) for old in olds]
     request = stored_request(header, prompts)
+    if budget_s:
+        request = replace(request, limits=replace(request.limits, budget_s=budget_s))
     machine, subject = this_machine(request), subject_of(typed)
     asked = {"commands": [str(one.command) for one in typed]}
     configs = [as_typed(typed[0], WINNER if rivals else BASELINE, "the winner")]
     configs += [as_typed(one, BASELINE, "the baseline") for one in typed[1:]]
     mine, theirs = ([s for s in run.samples if s.config == e.config] for e in (result.best, result.baseline))
-    strategy = Recheck(configs[0], configs[1] if rivals else None, mine, theirs, judges_speed=False)
+    strategy = Recheck(configs[0], configs[1] if rivals else None, mine, theirs)
     audience = audience_of(typed[:1])
     job = make_job("bench", request, asked, subject, machine, audience, lambda _: strategy)
+    # Which recorded turns are asked follows from a budget, and that must be the run's own.
+    workloads = job.workloads_for(header)
+    job = replace(job, workloads_for=lambda _: workloads)
     changes = list(_changes(header, job.header, winner, typed[0]))
-    strategy.judges_speed = bool(changes)
     before = engine_record(header, winner.entry).get("offers") or offers(winner.caps)
     new = [name for name in offers(typed[0].engine.caps) if name not in before] if changes else []
     return Plan(run, winner, job, strategy, changes, new)
@@ -107,6 +119,8 @@ def plan_recheck(folder: Path, *, engine: str | None, model: Path | None, prompt
 
 def _today(old: Winner, model: Path | None) -> Typed:
     flags = Flags(filter(RUN_FOLDER.keeps_flag, old.flags.groups))
+    if lookup_cache := old.flags.value("-lcd"):  # each launch gets a copy, so nothing is written there
+        flags.groups.append(("-lcd", lookup_cache))
     if "--rpc" in old.flags:
         raise InputError(
             "The run used other machines, which a run folder may not decide.", "Use `mtptune bench`."
@@ -114,7 +128,9 @@ def _today(old: Winner, model: Path | None) -> Typed:
     if model:
         flags.drop("-m")
     command = replace(old.command, args=joined(flags.groups))
-    return read_typed(str(command), "posix", engine=command.program, model_path=model)
+    return read_typed(
+        str(command), "posix", engine=command.program, model_path=model, private_env=command.private_env
+    )
 
 
 def _changes(then: Header, now: Header, winner: Winner, typed: Typed) -> Iterator[str]:
@@ -138,6 +154,7 @@ def recheck(plan: Plan, folder: Path, progress: Progress) -> Rechecked:
     samples = [sample for sample in run.samples if sample.config == strategy.winner.id]
     now = result.comparisons[0] if result.comparisons else result.baseline
     verdict, findings = _judge(plan, samples, now)
+    findings += private_variables(plan.winner.entry)[1]
     if plan.new_settings:
         message = f"This build also offers {', '.join(plan.new_settings)}."
         findings.append(
@@ -155,7 +172,7 @@ def recheck(plan: Plan, folder: Path, progress: Progress) -> Rechecked:
         launches=result.launches,
         findings=gravest_first([*findings, *(f for f in result.findings if f.severity == "warning")]),
     )
-    write_atomic(folder / VERDICT, to_json(found, indent=2))
+    write_private(folder / VERDICT, to_json(found, indent=2))
     return found
 
 
@@ -168,7 +185,15 @@ def _judge(plan: Plan, samples: list[Sample], now: Entry) -> tuple[Verdict, list
     def failed(verdict: Verdict, message: str, fix: str = _SWEEP) -> tuple[Verdict, list[Finding]]:
         return verdict, [Finding(verdict.replace("_", "-"), "error", message, fix)]
 
+    def unknown(name: str, message: str, fix: str) -> tuple[Verdict, list[Finding]]:
+        return "unknown", [Finding(name, "warning", message, fix)]
+
     strategy, then = plan.strategy, plan.winner.entry
+    out_of_time = unknown(
+        "budget-too-small", "The budget ran out first.", "Repeat it with a larger --budget."
+    )
+    if strategy.is_cut_short and now.verdict != "failed" and not any(sample.timed for sample in samples):
+        return out_of_time
     if now.verdict == "failed" or not any(sample.timed for sample in samples):
         cause = next((sample.cause for sample in reversed(samples) if sample.cause), "")
         return failed("not_starting", f"The winner no longer starts and answers. {cause}".strip())
@@ -186,14 +211,13 @@ def _judge(plan: Plan, samples: list[Sample], now: Entry) -> tuple[Verdict, list
         if plan.changes:
             return failed("slower", message)
         fix = "Nothing that mtptune can see has changed, so look for other load, heat or a power setting."
-        return "holds", [Finding("machine-slower", "warning", message, fix)]
-    if strategy.speed is None and now.gain_low is None:
-        return failed("unknown", "The winner works, but the run has too few timings to compare it with.")
-    return "holds", list(_doubts(strategy))
-
-
-def _doubts(strategy: Recheck) -> Iterator[Finding]:
-    moved = strategy.gain or strategy.speed
-    if moved and (room := 1 - moved.bounds(TAIL)[0]) > NOTICEABLE_LOSS:
-        message = f"The timings were too noisy to rule out a loss of up to {room:.0%}."
-        yield Finding("loss-not-ruled-out", "warning", message, "Repeat it on an idle machine.")
+        return unknown("machine-slower", message, fix)
+    if strategy.is_cut_short:
+        return out_of_time
+    if strategy.speed is None:
+        message = "The winner works, but the run has too few timings to compare it with."
+        return unknown("unknown", message, "Run a new sweep, or compare commands with `mtptune bench`.")
+    if strategy.possible_loss > NOTICEABLE_LOSS:
+        message = f"The timings were too noisy to rule out a loss of up to {strategy.possible_loss:.0%}."
+        return unknown("loss-not-ruled-out", message, "Repeat it on an idle machine.")
+    return "holds", []

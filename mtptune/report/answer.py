@@ -111,6 +111,10 @@ def _kept(view: View, result: Result) -> list[Block | None]:
         headline = f"{result.cut_short} This run does not show that the baseline is the fastest."
     elif closest and closest.is_vague:
         headline = "There are too few samples to tell whether anything is faster."
+    elif closest and any(
+        f.id == "loses-on-a-workload" and closest.config in f.configs for f in result.findings
+    ):
+        headline = f"What gains in {view.goal} is slower where you would feel it: keep the baseline."
     elif result.kind == "ablate":
         headline = "No shorter command was shown to be as fast: keep this one."
     else:

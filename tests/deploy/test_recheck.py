@@ -7,7 +7,7 @@ import pytest
 from tests.support.fake_server import launches, write_fake_server
 from tests.support.gguf_files import write_model
 from tests.support.simulation import recheck_alarm, space_for
-from tests.support.sweeps import QUICK, write_grid
+from tests.support.sweeps import QUICK, rows, write_grid
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +41,7 @@ def test_each_kind_of_upgrade_gets_its_verdict_and_nothing_is_overwritten(cli, s
     for verdict, rules in upgrades.items():
         write_fake_server(server, rules=rules)
         outcome = cli("recheck", run, "--json")
-        assert (outcome.json["verdict"], outcome.code) == (verdict, verdict != "holds")
+        assert (outcome.json["verdict"], outcome.code) == (verdict, int(verdict != "holds"))
         assert outcome.json["changes"] == ["the build"] * (verdict != "holds")
     write_fake_server(server, rules=[{"when": [], "do": "oom_at_load"}])
     assert cli("recheck", run, "--json").json["verdict"] == "not_starting", "nor does the baseline"
@@ -67,6 +67,46 @@ def test_own_prompts_are_read_again_and_must_be_the_same(cli, swept, tmp_path):
     assert "No loss was found" in cli("recheck", run, "--prompts", moved).out
     moved.write_text('{"prompt": "Another."}')
     assert cli("recheck", run, "--prompts", moved).code == 2
+
+
+def test_a_budget_that_runs_out_is_no_pass_and_no_failure(cli, swept):
+    run, _ = swept(*QUICK)
+    outcome = cli("recheck", run, "--budget", "0.001s")
+    assert outcome.code == 3 and outcome.out.startswith("Could not tell") and "--budget" in outcome.out
+    assert cli("recheck", run, "--budget", "soon").code == 2
+
+
+@pytest.mark.parametrize(
+    ("factors", "finding"),
+    [((1.3,), "machine-slower"), ((0.6, 1.6), "loss-not-ruled-out"), ((None,), "unknown")],
+)
+def test_what_cannot_be_told_exits_with_3(cli, swept, factors, finding):
+    """The stored speeds are scaled round by round, so that the build and the machine stay the same."""
+    run, _ = swept(*QUICK)
+    samples = rows(run)
+    for sample in samples:
+        factor = factors[sample["round"] % len(factors)]
+        if sample.get("decode_tps"):
+            sample["decode_tps"] = factor and sample["decode_tps"] * factor
+    (run / "samples.jsonl").write_text("".join(json.dumps(sample) + "\n" for sample in samples))
+    outcome = cli("recheck", run, "--json")
+    assert (outcome.code, outcome.json["verdict"]) == (3, "unknown")
+    assert finding in [one["id"] for one in outcome.json["findings"]]
+
+
+def test_a_dry_run_names_the_changes_and_launches_nothing(cli, swept):
+    run, server = swept(*QUICK)
+    write_fake_server(server, rules=[])
+    started = len(launches(server))
+    plan = cli("recheck", run, "--dry-run", "--budget", "5m", "--json").json
+    assert (plan["changes"], plan["launches"], plan["budget_seconds"]) == (["the build"], 6, 300)
+    assert "the build" in cli("recheck", run, "--dry-run").out
+    assert len(launches(server)) == started and not (run / "rechecks").exists()
+
+
+def test_on_a_noisy_machine_a_loss_seldom_passes(tmp_path):
+    space = space_for(tmp_path)
+    assert sum(recheck_alarm(space, seed, speed_kept=0.85, loudness=3)[1] for seed in range(60)) <= 3
 
 
 @pytest.mark.parametrize(

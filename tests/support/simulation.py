@@ -19,7 +19,7 @@ from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import CONTROL
 from mtptune.sweep.steps.confirm import confirm
 from mtptune.sweep.steps.space import Space
-from mtptune.sweep.strategies.recheck import Recheck
+from mtptune.sweep.strategies.recheck import NOTICEABLE_LOSS, Recheck
 from mtptune.sweep.workloads.prompt import Prompt, asking
 from mtptune.sweep.workloads.prompt_sets import Own
 from tests.support.gguf_files import write_model
@@ -74,6 +74,9 @@ class World:
     ngram: tuple = (1, 1, 1, 1)
     heeds_threshold: bool = True
     repacks_unasked: bool = False  # as mainline does
+    drafter_prefill: float = 1  # the speed of reading prompts with a draft model
+    repack_prefill: float = 1
+    drafter_at_depth: float = 1  # what is left of a draft model's decode speed, deep in a context
 
     @classmethod
     def random(cls, rng):
@@ -97,6 +100,10 @@ class World:
         speed *= 1 if settings.flash_attn is False else self.flash_attn
         unmapped = settings.mmap is False or (repacks and not self.repacks_unasked)
         return speed * (self.no_mmap if unmapped else 1)
+
+    def prefill_tps(self, settings):
+        speed = 100 * (self.repack_prefill if settings.repack else 1)
+        return speed * (self.drafter_prefill if "draft" in settings.stages else 1)
 
     def true_tps(self, settings, workloads=WORKLOADS):
         gains = [
@@ -182,6 +189,9 @@ class SimulatedRunner:
         speed = self.world.plain_tps(settings) * gain * noise
         step_ms = 1000 / self.world.plain_tps(settings) / noise
         prompt_tokens = prompt.fill_tokens or 200
+        prefill_tps = self.world.prefill_tps(settings) * noise
+        if "draft" in settings.stages and prompt.depth:
+            speed *= self.world.drafter_at_depth
         return ask.config.sample(
             status="ok",
             workload=prompt.workload,
@@ -189,8 +199,8 @@ class SimulatedRunner:
             prompt_tokens=prompt_tokens,
             tokens=TOKENS,
             decode_tps=speed,
-            prefill_tps=100 * noise,
-            ttft_ms=10 * prompt_tokens / noise,
+            prefill_tps=prefill_tps,
+            ttft_ms=1000 * prompt_tokens / prefill_tps,
             drafted=math.ceil(passes * drafted),
             accepted=round(passes * sum(alive)),
             by_position=[(round(passes), round(passes * share)) for share in alive] or None,
@@ -248,7 +258,10 @@ def score(strategy, world, seed, loudness=1, *, prompts=None, faulty_launch=None
 
 
 def recheck_alarm(space, seed, *, gain_kept=1, speed_kept=1, loudness=1):
-    """Whether a recheck after a rebuild raises the alarm, and its launches. Each day has its own mood."""
+    """Whether a recheck after a rebuild raises the alarm, whether it passes, and its launches.
+
+    Each day has its own mood.
+    """
     rng, engine = random.Random(f"recheck {seed}"), space.engines[0]
     world = replace(World.random(rng), repack=1.3)
     winner = space.config(engine, Settings(repack=True, spec="ngram"))
@@ -261,6 +274,7 @@ def recheck_alarm(space, seed, *, gain_kept=1, speed_kept=1, loudness=1):
     factor = math.exp(rng.gauss(0, MOOD) - rng.gauss(0, MOOD)) / speed_kept
     old = [s.model_copy(update={"decode_tps": s.decode_tps * factor}) for s in then.samples]
     sides = ([s for s in old if s.config == one.id] for one in (winner, space.baseline))
-    recheck = Recheck(winner, space.baseline, *sides, judges_speed=True)
+    recheck = Recheck(winner, space.baseline, *sides)
     recheck.run(session_for(runners[1]))
-    return recheck.has_lost_gain or recheck.has_lost_speed, len(runners[1].trials) - 100
+    is_alarm = recheck.has_lost_gain or recheck.has_lost_speed
+    return is_alarm, not is_alarm and recheck.possible_loss <= NOTICEABLE_LOSS, len(runners[1].trials) - 100

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mtptune.core.findings import Finding
 from mtptune.flags.candidate import Candidate
 from mtptune.flags.commands.roles import DRAFT_FILE_FLAGS
 from mtptune.flags.commands.speculation_flags import MATCHING_KINDS
@@ -12,8 +13,9 @@ from mtptune.flags.predict.speed import draft_token_cost, drafting_cost
 from mtptune.flags.rules.ruling import Blame, Ruling, fails, idle_when, note, rule, warning
 from mtptune.flags.setup import Setup
 from mtptune.flags.tables.catalogue import flags_of, flags_with_role
-from mtptune.flags.tables.drafters import DFLASH, DRAFT, MTP, NGRAM, kind_of_file
-from mtptune.flags.tables.settings import SMALL_OUTPUT_TYPE, needing
+from mtptune.flags.tables.dialects import Dialect
+from mtptune.flags.tables.drafters import DFLASH, DRAFT, MTP, NGRAM, NGRAM_CACHE, kind_of_file
+from mtptune.flags.tables.settings import SMALL_OUTPUT_TYPE, Settings, needing
 
 _RARE_ACCEPTANCE = 0.8  # few workloads stay above it; a guess
 _LONG_DRAFT = 8  # twice the longest that usually pays; a guess
@@ -163,6 +165,31 @@ def _tuner_off(c: Candidate) -> str | None:
         return "the tuner is off for a chain of two stages"
     is_overridden = c.traits.inline_stages == "always" and c.drafts_steadily and c.settings.draft_len
     return "n_max in the stage overrides the tuner's draft length" if is_overridden else None
+
+
+@idle_when("-lcs", "-lcd")
+def _lookup_cache_unread(c: Candidate) -> str | None:
+    if not c.traits.reads_lookup_caches:
+        return "ik's server parses it and never reads it"
+    return None if NGRAM_CACHE in c.settings.drafters or _drafts_unseen(c) else "only ngram-cache reads it"
+
+
+def ageing_lookups(settings: Settings, traits: Dialect) -> Iterator[Finding]:
+    """Warn of each lookup that gets worse, or larger, for as long as its server runs."""
+    for kind in settings.drafters:
+        if not kind.ages:
+            continue
+        message = (
+            f"{kind.name} never frees what it has seen, so the server's RAM grows for as long as it runs."
+        )
+        if kind is NGRAM_CACHE and not traits.ngram_cache_rereads:
+            message += " On this build it also learns nothing from a request shorter than the longest so far."
+        yield Finding("lookup-ages", "warning", message, "Use spec=ngram, or restart the server often.")
+
+
+@rule
+def _ageing_lookups(c: Candidate) -> Iterator[Ruling]:
+    return (Ruling("advice", finding) for finding in ageing_lookups(c.settings, c.traits))
 
 
 def _cannot_draft(c: Candidate, problem: str) -> Blame:

@@ -22,6 +22,7 @@ class DrafterKind:
     is_steady: bool = False  # it drafts on every pass, so its gain can be predicted
     follows_lookups: bool = False  # every build that chains can put it behind n-grams
     snapshots_state: bool = False  # a recurrent model's state is copied for each position of its drafts
+    ages: bool = False  # it never frees what it has seen, so a long-lived server is not like a fresh one
     assumed_acceptance: float = 0.7  # a guess, until a sweep measures it
 
     @property
@@ -63,6 +64,7 @@ NGRAM = _lookup(
     },
     listed_as="ngram-mod",
 )
+NGRAM_CACHE = DrafterKind("ngram-cache", "lookup", {}, ages=True)
 KINDS = (
     MTP,
     DRAFT,
@@ -70,8 +72,8 @@ KINDS = (
     DFLASH,
     NGRAM,
     *map(_map, ("ngram-simple", "ngram-map-k", "ngram-map-k4v")),
-    _lookup("ngram-cache", {}),
-    _lookup("suffix", {}),
+    NGRAM_CACHE,
+    DrafterKind("suffix", "lookup", {}, ages=True),
 )
 STEADY_KINDS = tuple(kind.name for kind in KINDS if kind.is_steady)
 _BY_NAME = {name: kind for kind in KINDS for name in (kind.name, kind.listed_as) if name}

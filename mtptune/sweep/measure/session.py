@@ -95,7 +95,7 @@ class Session:
         self.publish: Callable[[Result], None] = lambda _: None  # puts a conclusion so far on disk
         # Told of each launch: its trial, its number, its host, and a guess at the time that is left.
         self.announce: Callable[[Trial, int, str | None, float], None] = lambda *_: None
-        self.most_loss = 1.0  # the share by which a winner may be slower than the baseline on a workload
+        self.most_loss = 1.0  # the share by which a winner may be slower than the baseline
         self.side_depth: int | None = None  # at which a confirmation of short prompts also times them
 
     @property
@@ -242,10 +242,9 @@ class Session:
         pairs = [(text, other) for key, text in mine.items() if text and (other := theirs.get(key))]
         forks = [pair for pair in pairs if diverges_early(*pair)]
         if len(forks) >= max(DIVERGED_LEAST, DIVERGED_SHARE * len(pairs)):
-            text, other = forks[0]
             cause = (
                 f"{len(forks)} of {len(pairs)} greedy answers differ from those of '{reference.label}' "
-                f"at their start: {text[:30]!r} for {other[:30]!r}."
+                "at their start."
             )
             self._disqualify(config, "diverged", cause)
 

@@ -16,6 +16,7 @@ Pairs = Sequence[tuple[Sample, float]]  # each with its log ratio
 Spread = tuple[float, int] | None  # a variance and its degrees of freedom; None from a single prompt
 
 TAIL = 0.025  # each side of a 95% interval
+LIKELY_TAIL = 0.15  # about one standard error
 CLEAR_OF_ONE = 1.005  # an interval must lie beyond this, so that it does not even round to 1.00
 FEWEST_JITTER_FREEDOM = 2  # one difference says too little of a spread
 WIDEST_LOG = 200  # beyond this an interval says nothing, and exp() would overflow

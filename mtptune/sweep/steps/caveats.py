@@ -11,11 +11,10 @@ from mtptune.sweep.runs.result import Entry, Result
 from mtptune.sweep.samples.objective import Metric, Objective
 from mtptune.sweep.samples.sample import CONTEXT, CONTROL, Sample, chat_refusals
 from mtptune.sweep.samples.stats import drafted_any, ratio
+from mtptune.sweep.steps.guard import MOST_LOSS, usual_turn_speed
 from mtptune.sweep.workloads.prompt_sets import REASONING
 
 SLOWER_START = 1.2  # a guess at what is felt
-TURN_NEW_TOKENS, TURN_ANSWER_TOKENS = 1000, 250  # of a coding agent's usual step, by TraceLab's traces
-SLOWER_TURN = 1.05  # a guess at what is felt
 MOST_NAMED = 10  # prompts that were set aside
 
 
@@ -26,8 +25,10 @@ def caveats(result: Result, session: Session, prompt_file: Path | None) -> list[
     found = [*_nothing_timed(result, session), *_set_aside(session, prompt_file), *_parts(session.samples)]
     for entry in recommended:
         own = [sample for sample in session.samples if sample.config == entry.config]
-        found += [*output_findings(entry, result.baseline), *_chats(entry, own), *_idle(entry, own)]
-    return [*found, *_slower_start(result), *_slower_turns(result, session), *_slower_deep(result)]
+        of_entry = [*output_findings(entry, result.baseline), *_chats(entry, own), *_idle(entry, own)]
+        found += [finding.about(entry.config) for finding in of_entry]
+    of_winner = [*_slower_start(result), *_slower_turns(result, session), *_slower_deep(result)]
+    return [*found, *(finding.about(result.best.config) for finding in of_winner)]
 
 
 def untried_speculation(session: Session, specs: Iterable[str | None]) -> list[Finding]:
@@ -114,11 +115,9 @@ def _slower_turns(result: Result, session: Session) -> Iterator[Finding]:
     def speed(sample: Sample) -> float | None:
         if has_sessions:
             return Metric(Objective.TURN, session.metric.answer_tokens)(sample) if sample.turn else None
-        if not (sample.prefill_tps and sample.decode_tps) or sample.stage == CONTEXT:
-            return None
-        return 1 / (TURN_NEW_TOKENS / sample.prefill_tps + TURN_ANSWER_TOKENS / sample.decode_tps)
+        return None if sample.stage == CONTEXT else usual_turn_speed(sample)
 
-    if (gain := ratio(mine, theirs, speed)) and gain.value < 1 / SLOWER_TURN:
+    if (gain := ratio(mine, theirs, speed)) and gain.value < 1 - MOST_LOSS:
         turn = "Its turns take" if has_sessions else "By its speeds, a coding agent's usual turn takes"
         message = f"The winner makes turns slower. {turn} {1 / gain.value:.2f} times the baseline's time."
         severity: Severity = "warning" if gain.verdict() == "slower" else "note"

@@ -15,6 +15,7 @@ from mtptune.sweep.runs.result import AtDepth, Entry, Gain, gain_fields
 from mtptune.sweep.runs.summary import entry
 from mtptune.sweep.samples.sample import CONFIRM, DEPTH, Sample, depth_slice
 from mtptune.sweep.samples.stats import TAIL, Estimate, drafted_any, gain_on_new_prompts, prompt_spread
+from mtptune.sweep.steps.guard import Slowdown, slowdowns
 
 FEWEST_ROUNDS = 2  # one round gives no interval
 # With no overall winner, each workload is one more chance of a false claim, so they share this risk.
@@ -60,13 +61,9 @@ class Confirmation:
         parts = {name: Gain(**gain_fields(gain)) for name, gain in gains.items() if gain}
         return described.model_copy(update={"gain_by_workload": parts})
 
-    def losses(self, config: Config) -> list[str]:
-        """The workloads on which it is shown to be slower than the user accepts."""
-        gains = {name: self.gain(config, name) for name in self.session.workloads.names}
-        least = 1 - self.session.most_loss
-        return [
-            name for name, gain in gains.items() if gain and gain.value < least and gain.verdict() == "slower"
-        ]
+    def losses(self, config: Config, workload: str | None = None) -> list[Slowdown]:
+        """Return where it is slower than the user accepts, the worst first."""
+        return slowdowns(self.session, config, self.baseline, self.stage, workload)
 
     def best(self, workload: str | None = None) -> Config:
         """For the mix, or for a workload, where the mix's winner stays unless it is shown to be beaten."""
@@ -77,7 +74,7 @@ class Confirmation:
             if config != holder
             and not self.session.is_out(config)
             and (not only or workload in only)
-            and (workload is not None or not self.losses(config))
+            and not self.losses(config, workload)
         ]
         tail = TAIL / max(1, len(contest))
         if workload is not None and holder == self.baseline:

@@ -4,16 +4,18 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from mtptune.core.findings import Finding
+from mtptune.core.findings import Finding, Severity
+from mtptune.flags.rules.drafting import ageing_lookups
 from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.measure.session import DEEP_ROUNDS, Session
 from mtptune.sweep.samples.sample import CONFIRM, CONTEXT, depth_slice
-from mtptune.sweep.samples.stats import level, pool, t_value
+from mtptune.sweep.samples.stats import LIKELY_TAIL, level, pool, t_value
 from mtptune.sweep.steps import edge, full_context
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, Rivals, confirm, round_cost_s
+from mtptune.sweep.steps.guard import Slowdown
 from mtptune.sweep.steps.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, expected_noise
-from mtptune.sweep.steps.space import Space
+from mtptune.sweep.steps.space import Space, engine_of
 from mtptune.sweep.workloads.depths import suited_depth
 
 FEWEST_ROUNDS = 3  # with two, Student's t is 12.7
@@ -22,10 +24,10 @@ MOST_ROUNDS = 8  # a guess
 CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation; a guess
 POWER = 1.28  # standard errors beyond the interval's edge, so that a gain is seen nine times in ten
 SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is; a guess
-LIKELY_TAIL = 0.15  # about one standard error
 DEEP_SHARE = 0.3  # of the budget, at most, for timing at depth unasked; a guess
 SHALLOWEST = 512  # less is no deeper than a short prompt
 MOST_FINALISTS = 4  # each costs a long prompt; a guess
+MOST_NAMED_LOSSES = 3
 MOST_SPECIALISTS = 2  # each joins every round of confirmation; a guess
 SPECIALIST_LEAD = 0.25  # on one workload; confirmation could not prove less
 
@@ -113,9 +115,10 @@ def conclude(
         config for config in dict.fromkeys(finalists) if config != baseline and not session.is_out(config)
     ]
     session.side_depth = session.side_depth or _side_depth(session, baseline, context_tokens, session.left_s)
-    failures = passed_over = 0
+    failures = 0
+    passed_over: dict[Config, list[Slowdown]] = {}
     for finalist in waiting:
-        if failures >= MOST_FINALISTS or passed_over > 1:
+        if max(failures, len(passed_over)) >= MOST_FINALISTS:
             break
         spare_s = session.left_s - USUAL_ROUNDS * round_cost_s(session, baseline, {finalist: EVERY_WORKLOAD})
         allowed_s = max(spare_s - keep_s, full_context.reserve_s(session, finalist, context_tokens))
@@ -136,13 +139,21 @@ def conclude(
             continue
         if not (losses := outcome.losses(finalist)) or outcome.entry(finalist).verdict != "faster":
             break
-        message = (
-            f"'{finalist.label}' is faster on the mix, but slower than the baseline on: {', '.join(losses)}."
-        )
-        session.findings.append(Finding("loses-on-a-workload", "note", message, "--allow-loss lets it win."))
-        passed_over += 1
+        passed_over[finalist] = losses
     try_recommended(outcome, context_tokens, keep_s)
+    say_passed_over(outcome, passed_over)
     return outcome
+
+
+def say_passed_over(outcome: Confirmation, passed_over: Mapping[Config, Sequence[Slowdown]]) -> None:
+    """Say why these did not win. It is a warning where that leaves the user with the baseline."""
+    severity: Severity = "warning" if outcome.best() == outcome.baseline else "note"
+    for config, losses in passed_over.items():
+        worst = "; ".join(map(str, losses[:MOST_NAMED_LOSSES]))
+        message = f"'{config.label}' is faster on the mix, but loses to the baseline in {worst}."
+        outcome.session.findings.append(
+            Finding("loses-on-a-workload", severity, message, "--allow-loss lets it win.", (config.id,))
+        )
 
 
 def _affordable(
@@ -212,7 +223,13 @@ def try_recommended(outcome: Confirmation, context_tokens: int, keep_s: float = 
         spare_s = (session.left_s - keep_s) / len(untested)
         if spare_s > full_context.expected_s(session, config, full_context.SHORTEST_TOKENS):
             full_context.survives(session, config, context_tokens, within_s=spare_s)
-        if not session.is_out(config) and (
-            finding := full_context.shortfall(session, config, context_tokens)
-        ):
-            session.findings.append(finding)
+        # An earlier confirmation may have had less time for the test.
+        session.findings = [
+            f for f in session.findings if (f.id, f.configs) != ("context-untested", (config.id,))
+        ]
+        if session.is_out(config):
+            continue
+        if finding := full_context.shortfall(session, config, context_tokens):
+            session.findings.append(finding.about(config.id))
+        ageing = ageing_lookups(config.settings, engine_of(config).caps.traits)
+        session.findings += [finding.about(config.id) for finding in ageing]

@@ -3,6 +3,7 @@
 import math
 
 from mtptune.core.findings import Finding
+from mtptune.core.units import clock
 from mtptune.sweep.measure.config import Ask, Config, Trial
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.samples.sample import CONTEXT, Sample, known
@@ -59,4 +60,6 @@ def shortfall(session: Session, config: Config, context_tokens: int) -> Finding 
     message = (
         f"The budget allowed {tried} in the test of '{config.label}', whose context is {context_tokens:,}."
     )
-    return Finding("context-untested", "warning", message, "Try your longest prompt before you rely on it.")
+    needed = clock(expected_s(session, config, context_tokens))
+    fix = f"Repeat the sweep with a larger --budget: the whole test may take {needed}."
+    return Finding("context-untested", "warning", message, fix)

@@ -1,7 +1,7 @@
 """What in a run's samples should make the user doubt its figures."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import exp
 from operator import attrgetter
 from statistics import median
@@ -111,7 +111,12 @@ def _unmet(timed: list[Sample]) -> Iterator[Finding]:
     labels = {name: sample.label for sample in reversed(timed) for name in sample.unmet}
     for name, label in labels.items():
         message = f"{name} was asked for in '{label}', but did not take effect."
-        yield Finding("setting-not-in-effect", "warning", message, "`mtptune check --run` says why.")
+        configs = _configs(sample for sample in timed if name in sample.unmet)
+        yield Finding("setting-not-in-effect", "warning", message, "`mtptune check --run` says why.", configs)
+
+
+def _configs(samples: Iterable[Sample]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(sample.config for sample in samples))
 
 
 def _misplaced(samples: list[Sample]) -> Iterator[Finding]:
@@ -121,7 +126,7 @@ def _misplaced(samples: list[Sample]) -> Iterator[Finding]:
         yield misplaced(
             f"The NUMA policy did not take effect in {launches} of the launches; {voids} of their "
             f"{len(faulty)} answers are void. In '{first.label}', {first.numa_fault}."
-        )
+        ).about(*_configs(faulty))
 
 
 def _dead(timed: list[Sample]) -> Iterator[Finding]:
@@ -131,4 +136,5 @@ def _dead(timed: list[Sample]) -> Iterator[Finding]:
             message = (
                 f"With spec={spec}, {accepted:.0f} of {drafted:.0f} drafts were accepted: that is a fault."
             )
-            yield Finding("drafts-rejected", "warning", message, "Try another drafter or a newer build.")
+            fix = "Try another drafter or a newer build."
+            yield Finding("drafts-rejected", "warning", message, fix, _configs(own))

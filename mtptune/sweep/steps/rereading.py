@@ -31,7 +31,7 @@ def rereading(samples: Sequence[Sample], result: Result, header: Header) -> Iter
             f"{median(known(lost, 'ttft_ms') or [0]) / 1000:,.1f} s "
             f"each time. {cause}"
         )
-        yield Finding("prompt-reread", "warning" if is_usual else "note", message, fix)
+        yield Finding("prompt-reread", "warning" if is_usual else "note", message, fix, (entry.config,))
 
 
 def _cause(lost: Sequence[Sample], entry: Entry, header: Header, *, is_usual: bool) -> tuple[str, str]:

@@ -17,6 +17,7 @@ from mtptune.sweep.samples.sample import BASELINE, CONFIRM
 from mtptune.sweep.steps import finalists, full_context
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, confirm
+from mtptune.sweep.steps.guard import set_guard
 from mtptune.sweep.steps.space import Space
 
 WORKLOADS = ("code", "summary")  # a short prompt and a long one
@@ -27,6 +28,7 @@ PLACES = ("gpu", "cpu", "hybrid")
 @dataclass
 class DrafterPlacement:
     space: Space
+    allows_loss: bool = False
 
     @cached_property
     def configs(self) -> dict[str, Config]:
@@ -54,12 +56,15 @@ class DrafterPlacement:
         return [Step(CONFIRM, ", ".join(runnable), ROUNDS * len(runnable)), finalists.STEPS[0]]
 
     def run(self, session: Session) -> Result:
+        set_guard(session, allows_loss=self.allows_loss)
         baseline = working_baseline(session, CONFIRM, [self.configs["off"]])
         tokens = self.space.context_tokens
         rivals = {self.configs[place]: EVERY_WORKLOAD for place in PLACES}
         keep_s = full_context.reserve_s(session, baseline, tokens)
         outcome = confirm(session, baseline, rivals, ROUNDS, keep_s=keep_s)
         finalists.try_recommended(outcome, tokens)
+        faster = [config for config in rivals if outcome.entry(config).verdict == "faster"]
+        finalists.say_passed_over(outcome, {c: losses for c in faster if (losses := outcome.losses(c))})
         rows = [
             self._row(outcome, place, workload)
             for workload in session.workloads.names

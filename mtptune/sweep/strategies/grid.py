@@ -5,7 +5,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 from mtptune.core.findings import Finding
@@ -13,9 +13,11 @@ from mtptune.sweep.measure.config import Config, describe
 from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.result import Result
+from mtptune.sweep.samples.sample import CONTEXT
 from mtptune.sweep.steps import concurrency, finalists, full_context
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.caveats import untried_speculation
+from mtptune.sweep.steps.guard import LARGE_LOSS, Slowdown, set_guard, slowdowns
 from mtptune.sweep.steps.race import MOST_SURVIVORS, SETTINGS_NOISE, SPECULATION_NOISE, race
 from mtptune.sweep.steps.space import Space, without_idle_drafting
 from mtptune.sweep.steps.stages import GRID
@@ -28,6 +30,7 @@ class Grid:
     space: Space
     values: Mapping[str, Sequence[Any]]
     crowds: Sequence[int] = ()
+    allows_loss: bool = False
 
     @property
     def _axes(self) -> Mapping[str, Sequence[Any]]:
@@ -63,6 +66,7 @@ class Grid:
         return [Step(GRID, tries, 1 + count + again), *finalists.STEPS, *concurrency.plan(self.crowds)]
 
     def run(self, session: Session) -> Result:
+        set_guard(session, allows_loss=self.allows_loss)
         session.launches_left = sum(step.launches for step in self.plan()[1:])
         baseline = working_baseline(session, GRID, [self.space.baseline, *self.configs])
         keep_s = concurrency.reserve_s(session, self.crowds)
@@ -78,12 +82,21 @@ class Grid:
             session.findings.append(Finding("budget-cut-search", "warning", message, "Raise --budget."))
         session.findings += untried_speculation(session, [config.settings.spec for config in self.configs])
         ranking = standings.ranking(self.configs)
-        best_first = [config for config in ranking if config != baseline]
+        # Of those that beat the baseline, one that already shows a large loss is confirmed last.
+        ahead = list(takewhile(baseline.__ne__, ranking))
+        losers = {config: own for config in ahead if (own := _large_losses(session, config, baseline))}
+        best_first = sorted(ahead, key=losers.__contains__) + ranking[len(ahead) + 1 :]
         specialists = finalists.specialists(standings, best_first[0]) if best_first else {}
         session.launches_left = sum(step.launches for step in concurrency.plan(self.crowds))
         outcome = finalists.conclude(session, baseline, best_first, specialists, tokens, keep_s=keep_s)
+        if ahead and ahead[0] in losers and not session.of(ahead[0], CONTEXT):
+            finalists.say_passed_over(outcome, {ahead[0]: losers[ahead[0]]})
         return Result(
             **outcome.fields(),
             context_tested_tokens=full_context.tested_tokens(session, outcome.best()),
             concurrency=concurrency.compare(session, self.space, [outcome.best(), *ranking], self.crowds),
         )
+
+
+def _large_losses(session: Session, config: Config, baseline: Config) -> list[Slowdown]:
+    return [loss for loss in slowdowns(session, config, baseline, GRID) if loss.gain < 1 - LARGE_LOSS]

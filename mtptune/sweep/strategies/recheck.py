@@ -14,12 +14,14 @@ from mtptune.sweep.runs.result import Result
 from mtptune.sweep.samples.drift import Drift, drift
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import CONFIRM, Sample, grouped
+from mtptune.sweep.samples.stats import TAIL
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation
 from mtptune.sweep.workloads.prompt import Prompt
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 6
 GAIN_MARGIN = 0.05  # a smaller loss of gain is not worth an alarm
 SPEED_MARGIN = 0.09  # speeds of different days also differ by the machine's mood, which no launch shows
+NOTICEABLE_LOSS = 0.15  # what a recheck must rule out before it says that a winner holds
 _SETS_SEARCHED = 64  # more than any run sends
 
 Figures = dict[str, tuple[float, float | None]]  # by prompt: logarithms of the winner's and the baseline's
@@ -39,13 +41,14 @@ class Recheck:
     baseline: Config | None  # None where the baseline won
     old_winner: Sequence[Sample]
     old_baseline: Sequence[Sample]
-    judges_speed: bool
     gain: Drift | None = None
     speed: Drift | None = None
+    is_cut_short: bool = False  # by the budget
     _sets: list[tuple[list[Prompt], Figures]] = field(default_factory=list)
 
     def plan(self) -> list[Step]:
-        return [Step(CONFIRM, "the winner and the baseline", FEWEST_ROUNDS * len(self._configs))]
+        tries = f"{' and '.join(c.label for c in self._configs)}, in {FEWEST_ROUNDS} to {MOST_ROUNDS} rounds"
+        return [Step(CONFIRM, tries, FEWEST_ROUNDS * len(self._configs))]
 
     @property
     def _configs(self) -> list[Config]:
@@ -61,6 +64,15 @@ class Recheck:
     def has_lost_speed(self) -> bool:
         return bool(self.speed and self.speed.is_loss(SPEED_MARGIN))
 
+    @property
+    def possible_loss(self) -> float:
+        """The largest share that the timings leave room to have lost."""
+        if self.speed is None:
+            return 1
+        # A smaller gain is no loss where the winner is as fast as it was.
+        figures = [self.speed, self.gain] if self.gain and self.speed.mean < 0 else [self.speed]
+        return 1 - min(moved.bounds(TAIL)[0] for moved in figures)
+
     def run(self, session: Session) -> Result:
         self._sets = sets = self._old_sets(session)
         if sets:
@@ -72,18 +84,22 @@ class Recheck:
             for config in self._configs[:: -1 if index % 2 else 1]:
                 session.measure(CONFIRM, index, config)
             self._compare(session)
-            is_dead = session.is_out(self.winner) or (
-                index and not any(s.timed for s in session.of(self.winner))
-            )
-            if is_dead or (index + 1 >= FEWEST_ROUNDS and self._is_settled()):
+            rounds = len({sample.round for sample in session.of(self.winner) if sample.timed})
+            if rounds >= FEWEST_ROUNDS and self._is_settled():
+                break
+            self.is_cut_short = session.left_s <= 0
+            if self.is_cut_short or session.is_out(self.winner) or (index and not rounds):
                 break
         rivals = {self.winner: EVERY_WORKLOAD} if self.baseline else {}
         outcome = Confirmation(session, CONFIRM, self.baseline or self.winner, rivals)
         return Result(**outcome.fields())
 
     def _is_settled(self) -> bool:
-        judged = [(self.gain, GAIN_MARGIN), (self.speed if self.judges_speed else None, SPEED_MARGIN)]
-        return all(moved.is_settled(margin) for moved, margin in judged if moved)
+        judged = [(self.gain, GAIN_MARGIN), (self.speed, SPEED_MARGIN)]
+        if not all(moved.is_settled(margin) for moved, margin in judged if moved):
+            return False
+        has_lost = self.has_lost_gain or self.has_lost_speed
+        return has_lost or self.speed is None or self.possible_loss <= NOTICEABLE_LOSS
 
     def _old_sets(self, session: Session) -> list[tuple[list[Prompt], Figures]]:
         """The rounds of the last confirmation, or else any launches, whose prompts can be made again."""

@@ -31,7 +31,9 @@ def families(space: Space, engine: Engine) -> list[Settings]:
     for name in drafter_names(space):
         specs = [space.fixed.spec] if space.fixed.spec else spec_kinds(space.setup(engine, name))
         if not space.fixed.spec:
-            specs += [kind.name for kind in KINDS if not kind.uses_model and engine.caps.runs(kind)]
+            # A fresh server shows an ageing lookup at its best, so only the user may choose one.
+            lookups = [kind for kind in KINDS if not kind.uses_model and not kind.ages]
+            specs += [kind.name for kind in lookups if engine.caps.runs(kind)]
         found += [
             without_idle_drafting(Settings(spec=spec, draft_model=name)) for spec in specs if spec != "none"
         ]

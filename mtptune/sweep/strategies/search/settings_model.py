@@ -25,6 +25,7 @@ from mtptune.sweep.runs.result import Change
 from mtptune.sweep.samples.objective import Metric, Objective
 from mtptune.sweep.samples.sample import Sample
 from mtptune.sweep.steps import edge
+from mtptune.sweep.steps.guard import turn_parts
 from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise
 from mtptune.sweep.steps.space import Space, engine_of
 from mtptune.sweep.steps.stages import DESIGN
@@ -196,14 +197,28 @@ class SettingsModel:
             a * decoding.mean + b * reading.mean, a**2 * decoding.covariance + b**2 * reading.covariance
         )
 
+    def _worst_gains(self, decoding: Belief, reading: Belief) -> Array:
+        """Return each option's gain in decoding or in a whole turn, whichever is less."""
+        shares = []  # of a turn's time, for reading
+        for sample in (sample for _, launch in self.launches for sample in launch):
+            parts = turn_parts(sample, self.session.metric.answer_tokens)
+            if sample.timed and sample.decode_tps and parts:
+                reading_s, tokens = parts
+                shares.append(reading_s / (reading_s + tokens / sample.decode_tps))
+        share = fmean(shares) if shares else 0
+        drawn, read = (np.exp(belief.less(-CAUTION)[: len(self.open)]) for belief in (decoding, reading))
+        worst: Array = np.minimum(drawn, 1 / (share / read + (1 - share) / drawn))
+        return worst
+
     def best(self, score: Score, caution: float = CAUTION) -> Taken:
         """Where decoding is the objective and does not lose, the speed of prompts decides."""
         decoding, reading = self.beliefs(score)
         goal, prompts = (belief.less(caution) for belief in (self._goal(decoding, reading), reading))
+        passes_guard = self._worst_gains(decoding, reading) >= 1 - self.session.most_loss
         chosen = []
         doubted = {option for suspects in self._suspects() for option in suspects}
         for group in self._groups():
-            group = [n for n in group if self.open[n] not in doubted]
+            group = [n for n in group if self.open[n] not in doubted and passes_guard[n]]
             top = max([0, *goal[group]])
             level = [n for n in group if goal[n] > top - NO_LOSS]
             pick = max(level, key=lambda n: prompts[n], default=None)

@@ -21,6 +21,7 @@ from mtptune.sweep.samples.sample import Sample, depth_slice, grouped, slices
 from mtptune.sweep.samples.stats import drafted_any
 from mtptune.sweep.steps import edge
 from mtptune.sweep.steps.finalists import clear_leaders
+from mtptune.sweep.steps.guard import turn_parts
 from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise
 from mtptune.sweep.steps.space import Space, engine_of, without_idle_drafting
 from mtptune.sweep.steps.stages import SPECULATION
@@ -53,6 +54,13 @@ class Entrant:
     def family(self) -> tuple[str | None, str | None]:
         return self.config.settings.spec, self.config.settings.draft_model
 
+    @property
+    def reader(self) -> tuple[object, ...] | None:
+        """What decides how much its drafter slows the reading of prompts. None for lookups alone."""
+        settings = self.config.settings
+        models = [kind.name for kind in settings.drafters if kind.uses_model]
+        return (*models, settings.draft_model, settings.drafter_on, settings.ubatch) if models else None
+
 
 @dataclass
 class Speculation:
@@ -74,6 +82,7 @@ class Speculation:
         self.variants: list[Entrant] = []
         self._repeated: set[tuple[str | None, str | None]] = set()
         self.floors = np.full(len(self.parts), -np.inf)
+        self.turn_floor = -math.inf  # in logarithms, over no speculation
 
     @cached_property
     def ranked(self) -> dict[Settings, list[Settings]]:
@@ -88,9 +97,12 @@ class Speculation:
             for family, own in every.items()
         }
 
-    def config(self, drafting: Settings) -> Config:
+    def _beside_plain(self, drafting: Settings) -> Config:
         values = {name: value for name, value in drafting.given().items() if name != "spec"}
-        config = self.space.with_speculation(self.plain, drafting.spec, **values)
+        return self.space.with_speculation(self.plain, drafting.spec, **values)
+
+    def config(self, drafting: Settings) -> Config:
+        config = self._beside_plain(drafting)
         # The other settings were chosen without the drafter, whose memory a smaller micro-batch may pay for.
         is_cramped = placement_gain(self.space, config, self.plain) < -CRAMPED
         if is_cramped and self.decode_share == 1 and self.space.is_free("ubatch"):
@@ -141,7 +153,9 @@ class Speculation:
             elif drafting_space.is_usual(family) or self.space.fixed.spec:
                 alone = self.ranked.get(family.model_copy(update={"spec": family.stages[-1]}))
                 chosen = [alone[0].model_copy(update={"spec": family.spec}) if alone else family]
-            entrants += [self._entrant(self.config(one)) for one in dict.fromkeys(chosen)]
+            # A smaller micro-batch may read prompts too slowly, so the usual one stays in the running.
+            configs = (make(one) for one in chosen for make in (self.config, self._beside_plain))
+            entrants += map(self._entrant, dict.fromkeys(configs))
         return entrants
 
     def _entrant(self, config: Config) -> Entrant:
@@ -277,12 +291,43 @@ class Speculation:
         return entrants, prior.after(np.eye(len(entrants))[list(misses)], seen, self._noise)
 
     def allow(self, baseline: Config, lead: float) -> None:
-        """Set how low a workload may go. `lead` is of the other settings over the baseline's."""
+        """Set how low a workload, a depth and a turn may go.
+
+        `lead` is of the other settings over the baseline's.
+        """
         if self.session.most_loss < 1:
+            least = math.log(1 - self.session.most_loss) - max(0, lead / 2)
             theirs = self._expected(Entrant(baseline, self.predicted(drafting_of(baseline.settings))))
-            self.floors = (
-                np.array(theirs) + math.log(1 - self.session.most_loss) + LOSS_MARGIN - max(0, lead / 2)
-            )
+            self.floors = np.array(theirs) + least + LOSS_MARGIN
+            # A baseline with a drafter of its own pays for reading prompts twice as well.
+            if not any(kind.uses_model for kind in baseline.settings.drafters):
+                self.turn_floor = least - self._noise
+
+    def _turn_gain(self, entrant: Entrant, gain: float, launches: Sequence[Sample]) -> float:
+        """Return the log gain of a turn over no speculation, were prompts read as in `launches`."""
+        if self.decode_share < 1:  # then `gain` is not of decoding alone
+            gain = math.log(entrant.prediction.gain) if entrant.prediction else gain
+        gains = []
+        for sample in launches:
+            parts = turn_parts(sample, self.session.metric.answer_tokens)
+            if sample.timed and sample.ttft_ms and parts and sample.prompt in self.plain_speeds:
+                (reading_s, tokens), (decoding, reading) = parts, self.plain_speeds[sample.prompt]
+                plain_reading_s = reading_s * math.exp(-reading) / sample.ttft_ms
+                plain_drawing_s = tokens * math.exp(-decoding)
+                turn_s = reading_s + plain_drawing_s * math.exp(-gain)
+                gains.append(math.log((plain_reading_s + plain_drawing_s) / turn_s))
+        return fmean(gains) if gains else 0
+
+    def _keep_turns(self, entrants: Sequence[Entrant], gains: Array) -> list[bool]:
+        """Return for each whether its gain pays for the time that its drafter was seen to add to prompts."""
+        launches: dict[object, list[Sample]] = defaultdict(list)
+        for entrant in entrants:
+            launches[entrant.reader] += self.launched.get(entrant.config, [])
+        return [
+            entrant.reader is None
+            or self._turn_gain(entrant, gain, launches[entrant.reader]) >= self.turn_floor
+            for entrant, gain in zip(entrants, gains, strict=True)
+        ]
 
     def _scores(self, entrants: Sequence[Entrant], belief: Belief) -> Array:
         """Minus infinity for what cannot win."""
@@ -299,10 +344,10 @@ class Speculation:
         is_fit = [not (self.session.is_out(e.config) or e.family in is_idle | failed) for e in entrants]
         slack = np.sqrt(np.diag(belief.covariance).clip(0)) * [not e.prediction for e in entrants]
         slack += [self._noise * (e.config in self.launched) for e in entrants]  # one answer is no proof
-        holds = (belief.mean + slack[:, None] >= self.floors)[:, : len(self.session.workloads.names)].all(
-            axis=1
-        )
-        return np.where(holds & np.array(is_fit, bool), self._mix(belief.mean), -np.inf)
+        holds = (belief.mean + slack[:, None] >= self.floors).all(axis=1)
+        gains = self._mix(belief.mean)
+        keeps_turns = np.array(self._keep_turns(entrants, gains), bool)
+        return np.where(holds & keeps_turns & np.array(is_fit, bool), gains, -np.inf)
 
     def ranking(self) -> list[tuple[float, Config]]:
         """With each one's gain in logarithms. No speculation is among them, unless the user fixed a kind."""
@@ -311,7 +356,7 @@ class Speculation:
             (float(score), e.config)
             for score, e in zip(self._scores(entrants, belief), entrants, strict=True)
         ]
-        if self.space.fixed.stages:
+        if self.space.fixed.stages and all(score == -math.inf for score, _ in scored):
             scored = [
                 (float(gain), e.config)
                 for gain, e in zip(self._mix(belief.mean), entrants, strict=True)

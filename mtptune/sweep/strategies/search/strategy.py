@@ -20,6 +20,7 @@ from mtptune.sweep.steps import concurrency, edge, finalists, full_context
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.caveats import untried_speculation
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation
+from mtptune.sweep.steps.guard import LARGE_LOSS, set_guard
 from mtptune.sweep.steps.replaying import predictor_for
 from mtptune.sweep.steps.space import Space, engine_of
 from mtptune.sweep.steps.stages import DESIGN, EDGE, SPECULATION
@@ -45,7 +46,6 @@ DRAFTING_WORTH = 0.01
 WORTH_CONFIRMING = 0.01  # in logarithms, over an answer that is confirmed already
 MOST_LIGHTENINGS = 3  # a guess
 MOST_REFITS = 3  # each costs a launch and a long prompt; a guess
-MOST_LOSS = 0.05  # on any one workload
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Search:
         return [] if is_idle else families(self.space, engine_of(config))
 
     def run(self, session: Session) -> Result:
-        session.most_loss = 1 if self.allows_loss or self.space.fixed.stages else MOST_LOSS
+        set_guard(session, allows_loss=self.allows_loss)
         session.launches_left = sum(step.launches for step in self.plan())
         recording.define_stages(session)
         starts = self.starts()
@@ -334,6 +334,10 @@ class _Run:
         # Should the leader fail: the best of each other kind, and then less and less that is untried.
         by_kind = {config.settings.spec: config for config in reversed(ranking)}
         others = [*sorted(by_kind.values(), key=ranking.index), speculation.plain, model.base, *self.starts]
+        if leader.settings.stages and session.most_loss < 1 and self._reads_slowly(speculation):
+            # The guard may turn down all that share these settings, and the speculation would go with them.
+            drafting = drafting_of(leader.settings).given()
+            others.insert(0, self.space.with_speculation(self.baseline, drafting.pop("spec"), **drafting))
         rivals: dict[Config, Sequence[str]] = {holder: EVERY_WORKLOAD} if holder else {}
         rivals |= {c: parts for c, parts in speculation.specialists(leader).items() if c not in rivals}
         best_first = [c for c in [fullest, *others] if c.settings.stages or not self.space.fixed.stages]
@@ -341,6 +345,12 @@ class _Run:
         return finalists.conclude(
             session, self.baseline, best_first, rivals, self.tokens, keep_s=self.keep_s, space=self.space
         )
+
+    def _reads_slowly(self, speculation: Speculation) -> bool:
+        """Return whether the chosen settings read prompts far slower than the baseline does."""
+        mine, theirs = speculation.plain_speeds, log_speeds(self.recorded, self.search.objective)
+        leads = [mine[prompt][1] - theirs[prompt][1] for prompt in theirs if prompt in mine]
+        return bool(leads) and fmean(leads) < math.log(1 - LARGE_LOSS)
 
     def _say_what_was_left(self, model: SettingsModel, speculation: Speculation) -> None:
         session = self.session
