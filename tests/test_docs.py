@@ -93,8 +93,8 @@ def test_the_guides_can_be_followed(cli, server_path, portable_path, mtp_model, 
         for words in commands_of(step):
             shorter = {"--budget": "40s", "--tokens": "16"}
             outcome = cli(*(shorter.get(before, word) for before, word in pairwise(["", *words])))
-            # A model this small is timed so roughly that a recheck may well see a loss.
-            assert outcome.code in ((0, 1) if words[0] == "recheck" else (0,)), (words, outcome.err)
+            # A model this small is timed so roughly that a recheck may well see a loss, or not tell.
+            assert outcome.code in ((0, 1, 3) if words[0] == "recheck" else (0,)), (words, outcome.err)
             assert outcome.out or step["output"] is None, words
 
 

@@ -40,6 +40,7 @@ def make_run(tmp_path_factory, here):
             ],
         }
         conclusion = {"baseline": baseline, "best": winner, "comparisons": [winner]}
+        conclusion["context_tested_tokens"] = 4000
         (folder / "run.json").write_text(to_json(Header(**facts | (header or {}))))
         (folder / "result.json").write_text(to_json(Result(**conclusion | (result or {}))))
         return folder

@@ -138,7 +138,7 @@ class Speculation:
         self._shortlist.cache_clear()
 
     def _draw_up_shortlist(self) -> list[Entrant]:
-        entrants = []
+        entrants: list[Entrant] = []
         for family, ranked in self.ranked.items():
             # Besides the best: the best of each length, since that decides the memory, and of each workload.
             by_length = {(one.draft_len, one.ngram_len): one for one in reversed(ranked)}
@@ -310,8 +310,9 @@ class Speculation:
         gains = []
         for sample in launches:
             parts = turn_parts(sample, self.session.metric.answer_tokens)
-            if sample.timed and sample.ttft_ms and parts and sample.prompt in self.plain_speeds:
-                (reading_s, tokens), (decoding, reading) = parts, self.plain_speeds[sample.prompt]
+            plain = self.plain_speeds.get(sample.prompt or "")
+            if sample.timed and sample.ttft_ms and parts and plain:
+                (reading_s, tokens), (decoding, reading) = parts, plain
                 plain_reading_s = reading_s * math.exp(-reading) / sample.ttft_ms
                 plain_drawing_s = tokens * math.exp(-decoding)
                 turn_s = reading_s + plain_drawing_s * math.exp(-gain)
