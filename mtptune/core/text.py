@@ -16,7 +16,13 @@ _END_MARKS = "\x1a\0"  # DOS's end of file, and padding
 def _encoding(data: bytes) -> str:
     import chardet  # slow to import, and most importers of this module never read a file
 
-    name = chardet.detect(data, max_bytes=_MAX_BYTES, prefer_superset=False, compat_names=False)["encoding"]
+    name = chardet.detect(
+        data,
+        max_bytes=_MAX_BYTES,
+        prefer_superset=False,
+        compat_names=False,
+        exclude_encodings=("utf-7", "hz"),  # plain ASCII can pass for these, and no editor saves them
+    )["encoding"]
     # ASCII is read as UTF-8, for what follows a stream's start or is added to a file. None means binary.
     return "utf-8" if name is None or name == "ascii" else name
 

@@ -9,6 +9,7 @@ from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
 from mtptune.deploy.difference import Difference, spelled
 from mtptune.deploy.edits import Uses, differing, uses_of
+from mtptune.deploy.run_variables import PRIVATE_VARIABLES
 from mtptune.deploy.targets import Target, is_same_program
 from mtptune.deploy.winner import Winner
 from mtptune.flags.commands.argv import Words, joined, split_flags
@@ -88,7 +89,9 @@ def plan_for(target: Target, baseline: Winner, family: str | None) -> Plan:
         }
         wanted = {flag: uses for flag, uses in wanted.items() if flag != "--model-draft"} | own
     target.require_sound(wanted)
-    findings = [*winner.lasting, *_caveats(target, difference, wanted, edited)]
+    # The entry sets its own variables.
+    warnings = [finding for finding in winner.lasting if finding.id != PRIVATE_VARIABLES]
+    findings = [*warnings, *_caveats(target, difference, wanted, edited)]
     return Plan(target, wanted, _new_prefix(target, baseline), findings)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.core.findings import Finding
-from mtptune.deploy.run_variables import variables_of
+from mtptune.deploy.run_variables import private_variables, variables_of
 from mtptune.deploy.run_warnings import warnings_about
 from mtptune.flags.capabilities import Capabilities, of_dialect, of_record
 from mtptune.flags.commands.argv import Flags, Words, joined, split_flags, without_address
@@ -91,7 +91,7 @@ def winner_from(run: Run, entry: Entry, workload: str | None = None, *, program:
     winner = described(run, entry, workload, program=program)
     if program is None:
         check_program(winner.command.program, run.folder)
-    check_environment(entry.env)
+    check_environment(entry.env, entry.private_env)
     return winner
 
 
@@ -116,10 +116,11 @@ def described(run: Run, entry: Entry, workload: str | None = None, *, program: s
     caps = _dialect(engine, args)
     groups = [_with_full_path(group, run.header) for group in split_flags(args, caps)]
     env, left_out = variables_of(run.header, entry)
-    command = Command(program or own_program, joined(groups), prefix, env)
+    private_env, to_set = private_variables(entry)
+    command = Command(program or own_program, joined(groups), prefix, env, private_env)
     _check_text([*command.argv, *env.values()], run.folder)
     findings = (*_damage(run), *left_out, *_command_findings(command, groups))
-    lasting = tuple(warnings_about(result, entry, command, caps))
+    lasting = (*warnings_about(run, entry, command, caps), *to_set)
     summary = _summary(result, entry, workload)
     return Winner(without_address(command), caps, entry, run.header, summary, findings, lasting)
 

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mtptune.check.setups.entry import Entry, Setups, with_edits
@@ -16,6 +16,8 @@ from mtptune.deploy.replace_file import replace_file
 from mtptune.deploy.run_warnings import require_tested_context
 from mtptune.deploy.targets import Surroundings, Target
 from mtptune.deploy.winner import Winner, described, entry_for, finished
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.privacy import without_secrets_of
 from mtptune.sweep.runs.entries import read_entries
 from mtptune.sweep.runs.folder import load_run
 
@@ -33,11 +35,14 @@ class Rewrite:
     after: str
     changed: list[str]  # the entries' names
     findings: list[Finding]
+    commands: Sequence[Command] = field(repr=False)  # of all the entries
 
     @property
     def diff(self) -> str:
-        old, new = self.before.splitlines(), self.after.splitlines()
-        return "\n".join(difflib.unified_diff(old, new, str(self.path), f"{self.path} (tuned)", lineterm=""))
+        """The changed lines alone, since those around them may hold any secret."""
+        old, new, name = self.before.splitlines(), self.after.splitlines(), str(self.path)
+        lines = difflib.unified_diff(old, new, name, f"{name} (tuned)", n=0, lineterm="")
+        return without_secrets_of(self.commands, "\n".join(lines))
 
     def save(self) -> Path:
         """Write the file, and return its backup."""
@@ -85,7 +90,8 @@ def rewrite(
         for name, now in _entries(after, path).items()
         if now.pasted.command != entries[name].pasted.command
     ]
-    return Rewrite(path, original, text, after, changed, findings)
+    commands = [entry.pasted.command for entry in setups.entries]
+    return Rewrite(path, original, text, after, changed, findings, commands)
 
 
 def _rivals(folder: Path, workload: str | None) -> Rivals:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import aiohttp
-from aiohttp import http_writer, web
+from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
@@ -31,21 +31,6 @@ _NOT_SENT = web.ResponseKey("not_sent", list[str])
 # A malformed request gets its 400. The traceback that aiohttp would print quotes the header, key and all.
 _LOG = logging.getLogger(__name__)
 _LOG.addFilter(lambda entry: not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError)))
-
-_serialize_as_utf8 = http_writer._serialize_headers
-
-
-def _serialize_as_received(status_line: str, headers: CIMultiDict[str]) -> bytes:
-    """Write a message's head with the bytes that it came with. aiohttp drops those that are not UTF-8."""
-
-    def as_latin1(text: str) -> str:
-        return text.encode(errors="surrogateescape").decode("latin-1")
-
-    widened = CIMultiDict((name, as_latin1(value)) for name, value in headers.items())
-    return _serialize_as_utf8(as_latin1(status_line), widened).decode().encode("latin-1")
-
-
-http_writer._serialize_headers = _serialize_as_received  # aiohttp has no public way to send raw headers
 
 
 @asynccontextmanager

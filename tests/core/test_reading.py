@@ -74,6 +74,11 @@ def test_prompt_files_saved_on_windows_come_out_right(shared, name, encoding):
     assert prompts and all(prompt.messages[0]["content"] in path.read_text(encoding) for prompt in prompts)
 
 
+@pytest.mark.parametrize("text", ["+ABCDEFGH\n", "x ~{ab~} y\n"])
+def test_plain_text_is_not_taken_for_a_seven_bit_encoding(text):
+    assert decode(text.encode()) == text
+
+
 def test_utf8_after_a_long_plain_start_is_kept(tmp_path):
     text = LOG_LINE * 40_000 + "café\n"
     (tmp_path / "log").write_text(text, "utf-8")

@@ -185,6 +185,13 @@ def test_ordinary_files_work(write, before, after):
     assert (outcome.code, text) == (0, after.format(SERVER)), outcome.said
 
 
+def test_the_change_is_shown_without_the_files_secrets(write):
+    line = f"SMTP_PASS='marker 1' OMP_NUM_THREADS=2 {SERVER} --api-key marker-2 -mu https://me:marker3@host/x"
+    outcome, after = write(f"export OTHER=marker-4\n{line} -t 8\n", "-c 8192 -t 1", options=["--json"])
+    assert after == f"export OTHER=marker-4\n{line} -t 1\n"
+    assert "marker" not in outcome.said and "OMP_NUM_THREADS=2" in outcome.json["diff"]
+
+
 def test_an_anchor_that_another_entry_merges_is_refused_by_that_name(write):
     before = f"models:\n  a: &a\n    cmd: {SERVER} -t 8\n  b:\n    <<: *a\n"
     outcome, after = write(before, "-c 8192 -t 1", options=("--entry", "a"))

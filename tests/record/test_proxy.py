@@ -213,13 +213,6 @@ def test_a_body_that_is_not_json_passes_and_is_mentioned_once(rig):
     assert (rig.saved(), len(rig.warnings), rig.recording.counts) == ([], 1, {"not_json": 2})
 
 
-def test_header_bytes_outside_utf8_pass_both_ways(rig):
-    value = b"caf\xe9 caf\xc3\xa9"
-    client = rig.send(headers={"X-Title": value})
-    rig.accept().sendall(b"HTTP/1.1 204 No\r\nX-Title: %s\r\n\r\n" % value)
-    assert rig.headers["X-Title"] == client.getresponse().getheader("X-Title") == value.decode("latin-1")
-
-
 @pytest.mark.parametrize("later", [0, 1])
 def test_requests_in_a_deleted_recording_do_not_count_as_saved(tmp_path, later):
     path = tmp_path / "work.jsonl"

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -131,6 +131,19 @@ def keys_by_name(
             args[index] = args[index].removesuffix(value) + reference(value, _KEYS[canonical(flag)])
     args = [LOGIN.sub(lambda login: reference(login[0], "URL_LOGIN"), word) for word in args]
     return replace(command, args=tuple(args)), hidden
+
+
+def without_secrets_of(commands: Iterable[Command], text: str) -> str:
+    """Return text that spells these commands, less their keys, logins and private values."""
+    names, keys = set[str](), set[str]()
+    for command in commands:
+        names.update(with_private_env(command).private_env)
+        keys.update(value for _, flag, value in flag_values(command.args) if is_key(flag) and value)
+    for name in names:
+        text = re.sub(rf"""\b({re.escape(name)}=)(?:"[^"]*"|'[^']*'|[^\s"'])+""", r"\1...", text)
+    for key in keys:
+        text = re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])", "...", text)
+    return LOGIN.sub("...", text)
 
 
 def shown_word(command: Command, word: str) -> str:

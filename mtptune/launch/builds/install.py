@@ -42,7 +42,7 @@ class Installed:
 
 def install_kind(kind: Kind, progress: Progress, backend: Backend, build: str | None = None) -> Installed:
     """Install one kind of build. `build` is the tag of a release, such as b9500."""
-    installers = {
+    installers: dict[Kind, Callable[[Progress, Backend], Engine]] = {
         "release": partial(install_release, build=build),
         "quick": install_quick,
         "native": install_native,

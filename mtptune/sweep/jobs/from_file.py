@@ -14,8 +14,10 @@ from mtptune.core.findings import Finding
 from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.commands.argv import Flags, joined, split_flags, without_address
 from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.privacy import shown_word, with_private_env, without_download_keys
 from mtptune.flags.tables.catalogue import canonical
 from mtptune.launch.builds.registry import find_engine
+from mtptune.launch.server.access import key_left_out
 from mtptune.launch.trust import RUN_FOLDER, reach
 from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
@@ -51,32 +53,38 @@ class EntrySweep:
         if (self.folder / HEADER).is_file():
             share_s = max(share_s, read_record(self.folder / HEADER, Header).budget_s)
         command, findings = self._baseline()
+        findings += key_left_out(as_started(self.entry.pasted, family_of(self.setups, self.entry))[0])
         if names := ", ".join(self.entry.branching):
             message = (
                 f"The script's branches give {names} different values. This is the last branch's command."
             )
             fix = "Give each branch a command of its own, so that each is tuned and can be written back."
             findings.append(Finding("one-branch-tuned", "warning", message, fix))
-        options = replace(self.options, baseline=str(command), shell="posix")
+        options = replace(self.options, baseline=str(command), shell="posix", private_env=command.private_env)
         request = replace(self.request, limits=replace(self.request.limits, budget_s=max(1, int(share_s))))
         job = prepare_sweep(options.in_folder(self.folder), request)
         return replace(job, findings=[*findings, *job.findings])
 
     def _baseline(self) -> tuple[Command, list[Finding]]:
         pasted, family = self.entry.pasted, family_of(self.setups, self.entry)
-        command = without_address(as_started(pasted, family)[0])
+        command = with_private_env(without_address(as_started(pasted, family)[0]))
         groups = split_flags(command.args, of_dialect(family or "mainline"))
         flags = Flags(group for group in groups if not reach(group) or canonical(group[0]) in _NEEDED)
-        command = replace(command, args=joined(flags.groups))
+        command = replace(command, args=without_download_keys(joined(flags.groups)))
         if "--embedding" in flags or "--rerank" in flags:
             raise InputError(
                 "It serves embeddings or ranks, and writes no text.", "There is nothing to tune."
             )
         if unknown := pasted.unresolved.intersection([*command.args, *command.prefix]):
             raise InputError(
-                f"The value of {min(unknown)} is not known.", "Set it, or write it into the file."
+                f"The value of {shown_word(command, min(unknown))} is not known.",
+                "Set it, or write it into the file.",
             )
         env = {name: value for name, value in command.env.items() if value not in pasted.unresolved}
+        private = {n: value for n, value in command.private_env.items() if value not in pasted.unresolved}
+        if pasted.container:  # its paths are not this machine's
+            private = {name: value for name, value in private.items() if not value.startswith("/")}
+        command = replace(command, private_env=private)
         if not pasted.container and self.setups.format != "preset":
             return replace(command, env=env), []
         engine = find_engine(next(iter(self.options.engines), family))

@@ -25,9 +25,7 @@ class SweepOptions:
     fixed: Settings = field(default_factory=Settings)
     baseline: str | None = None
     shell: str | None = None
-    private_env: Mapping[str, str] = field(
-        default_factory=dict, repr=False
-    )  # of the baseline
+    private_env: Mapping[str, str] = field(default_factory=dict, repr=False)  # of the baseline
     grid: Path | None = None
     shared: str | None = None
     crowds: Sequence[int] = ()

@@ -11,6 +11,7 @@ from mtptune.sweep.samples.sample import BASELINE, CONFIRM, CONTEXT
 from mtptune.sweep.steps import finalists
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, confirm
+from mtptune.sweep.steps.guard import set_guard
 from mtptune.sweep.steps.space import Space
 
 
@@ -20,6 +21,7 @@ class CarriedOver:
 
     space: Space
     fresh: Strategy
+    allows_loss: bool = False
 
     def plan(self) -> Sequence[Step]:
         return self.fresh.plan()
@@ -35,6 +37,7 @@ class CarriedOver:
         ]
         if not rivals or any(one.id not in met for one in rivals):
             return self.fresh.run(session)
+        set_guard(session, allows_loss=self.allows_loss)
         baseline = working_baseline(session, CONFIRM, [self.space.baseline])
         workloads = {
             c: tuple({s.workload or "": None for s in stored if (s.stage, s.config) == (CONFIRM, c.id)})
