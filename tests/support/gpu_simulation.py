@@ -135,6 +135,8 @@ def allocate(w, dialect, s, free_mib, cards=None):
             used[card] += w.sizes[layer, False] + w.sizes[layer, True] * (layer not in stripped)
         if layer < w.blocks and (has_head or not is_head):
             copies = 1 + (_snapshots(dialect, s) if w.is_recurrent(layer) else is_head and dialect == "ik")
+            if w.is_recurrent(layer):  # slots share an attention cache, but each has a state of its own
+                copies *= s.slots or (1 if dialect == "ik" else 4)
             used[card] += copies * w.context_bytes(layer, s)
     contexts = [range(w.shape["layers"]), *[range(w.shape["layers"], w.blocks)] * has_head]
     for layers, card in product(contexts, range(len(used))):

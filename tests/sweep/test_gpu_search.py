@@ -5,6 +5,7 @@ import pytest
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.quality.gate import cache_pairs
 from mtptune.sweep.samples.objective import Objective
+from mtptune.sweep.steps.caveats import cost_of_slots
 from mtptune.sweep.strategies.search.choices import options, varied
 from mtptune.sweep.strategies.search.strategy import Search
 from tests.support.blank_models import BIG_MOE, HYBRID_DENSE, HYBRID_MOE, LLAMA
@@ -61,6 +62,14 @@ def test_a_smaller_micro_batch_makes_room_for_mtp_where_the_model_only_just_fits
     rig = Rig(DENSE, "ik", ((16384, 700),), 360, 220, (0.92, 0.87, 0.72, 0.82), shows_vram=False)
     pick, _ = swept(rig)
     assert ("mtp" in pick.stages, rig.fits(pick), pick.ubatch < 512) == (True, True, True)
+
+
+def test_the_engine_s_four_slots_stay_and_their_cost_is_named():
+    rig = Rig(DENSE, "mainline", SMALL_CARD)
+    assert swept(rig)[0].slots is None
+    (note,) = cost_of_slots(rig.space())
+    assert ("4 requests" in note.message, "--set slots=1" in note.fix) == (True, True)
+    assert cost_of_slots(rig.space(slots=4)) == cost_of_slots(Rig(DENSE, "ik", SMALL_CARD).space()) == []
 
 
 def test_what_the_user_placed_stays():

@@ -33,6 +33,7 @@ from mtptune.sweep.quality.text import quality_text
 from mtptune.sweep.runs.header import METHOD, Header
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.samples.sample import BASELINE
+from mtptune.sweep.steps.caveats import cost_of_slots
 from mtptune.sweep.steps.seeds import seeds
 from mtptune.sweep.steps.space import Space
 from mtptune.sweep.strategies import drafter_placement
@@ -99,7 +100,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
     if typed and first.baseline.command != typed.command:
         message = "--jinja was added to the baseline, as to its rivals: without it this build refuses tools."
         findings.append(Finding("jinja-added", "note", message, "--set jinja=off leaves it out."))
-    findings += _smaller_context(first, typed)
+    findings += [*_smaller_context(first, typed), *cost_of_slots(first)]
     findings += [*not_here(*site.models), *missing_head(site.model, site.drafts), *_found_drafts(site)]
     job = make_job(
         options.kind, request, asked, subject, site.machine, audience, planned_for, findings, usual

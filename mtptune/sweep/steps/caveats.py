@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mtptune.core.findings import Finding, Severity
+from mtptune.flags.predict.memory import estimate_memory
 from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.output_findings import output_findings
 from mtptune.sweep.runs.result import Entry, Result
@@ -12,9 +13,11 @@ from mtptune.sweep.samples.objective import Metric, Objective
 from mtptune.sweep.samples.sample import CONTEXT, CONTROL, Sample, chat_refusals
 from mtptune.sweep.samples.stats import drafted_any, ratio
 from mtptune.sweep.steps.guard import MOST_LOSS, usual_turn_speed
+from mtptune.sweep.steps.space import Space
 from mtptune.sweep.workloads.prompt_sets import REASONING
 
 SLOWER_START = 1.2  # a guess at what is felt
+NOTABLE_VRAM_MIB = 100  # less would hardly move a layer onto the card
 MOST_NAMED = 10  # prompts that were set aside
 
 
@@ -134,3 +137,17 @@ def _slower_deep(result: Result) -> Iterator[Finding]:
         yield Finding(
             "slower-at-depth", "warning", message, "Sweep with --depth at the depth that you work at."
         )
+
+
+def cost_of_slots(space: Space) -> list[Finding]:
+    """Say what the engine's default slots take from the cards, since one user can have that back."""
+    engine = space.engines[0]
+    proposed = space.candidate(space.config(engine, space.proposed(engine)))
+    many_mib, one_mib = (estimate_memory(one).vram_mib for one in (proposed, proposed.changed(slots=1)))
+    if not (space.is_free("slots") and many_mib and one_mib) or many_mib - one_mib < NOTABLE_VRAM_MIB:
+        return []
+    message = (
+        f"This build serves {proposed.run.slots} requests at once by default, "
+        f"which takes an estimated {many_mib - one_mib:,.0f} MiB more VRAM than one."
+    )
+    return [Finding("slots-take-vram", "note", message, "If one at a time will do, add --set slots=1.")]
