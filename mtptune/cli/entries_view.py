@@ -12,6 +12,8 @@ from mtptune.cli.output import err, out, print_findings, print_json, print_line,
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.findings import Finding
 from mtptune.core.units import clock
+from mtptune.flags.commands.command import Command
+from mtptune.flags.commands.quoting import for_this_shell
 from mtptune.report import wording as say
 from mtptune.report.widgets import table
 from mtptune.sweep.jobs.dry_run import forecast
@@ -21,6 +23,7 @@ from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.runs.entries import write_entries
 from mtptune.sweep.runs.folder import HEADER, Run, load_run
+from mtptune.sweep.runs.result import Result
 
 Outcome = Run | MtptuneError
 
@@ -120,6 +123,17 @@ def _to_json(name: str, outcome: Outcome) -> dict[str, object]:
     return {"name": name, "folder": run and str(run.folder), "result": result, "error": error and str(error)}
 
 
+def _gain_cell(result: Result) -> str:
+    challenger = result.challenger
+    if challenger and result.best.verdict == "faster":
+        return f"{challenger.gain:.2f}x ({say.span(challenger.gain_low, challenger.gain_high)})"
+    if challenger and result.unproved:
+        return f"probably {challenger.gain:.2f}x, not yet proved"
+    if result.cut_short:
+        return "the budget ended first"
+    return "nothing was faster" if result.rules_out_a_gain else "no gain was proved"
+
+
 def print_entries(outcomes: Mapping[str, Outcome], folder: Path, file: Path | None = None) -> None:
     rows, warnings, has_gain = [], _failures(outcomes), False
     for name, outcome in outcomes.items():
@@ -128,13 +142,11 @@ def print_entries(outcomes: Mapping[str, Outcome], folder: Path, file: Path | No
             continue
         best = result.best
         has_gain |= best.verdict == "faster"
-        kept = "the budget ended first" if result.cut_short else "nothing was faster"
-        gain = (
-            f"{best.gain:.2f}x ({say.span(best.gain_low, best.gain_high)})"
-            if best.verdict == "faster"
-            else kept
-        )
-        rows.append((name, gain, say.amount(best.decode_tps) or ""))
+        rows.append((name, _gain_cell(result), say.amount(best.decode_tps) or ""))
+        if result.unproved:
+            report = for_this_shell(Command("mtptune", ("report", str(outcome.folder))))
+            message = f"{name}: A challenger is probably faster, but only a proved one is written back."
+            warnings.append(Finding("probably-faster", "note", message, f"`{report}` says how to settle it."))
         urgent = (finding for finding in result.findings if finding.severity != "note")
         warnings += (Finding(f.id, f.severity, f"{name}: {f.message}", f.fix) for f in urgent)
     out.print(table(("Entry", "Gain (95% interval)", "Decode tok/s>"), rows), "")

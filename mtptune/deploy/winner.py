@@ -186,6 +186,8 @@ def _command_findings(command: Command, groups: list[Words]) -> list[Finding]:
 
 def _summary(result: Result, entry: Entry, workload: str | None) -> str:
     where = f" on {workload}" if workload else ""
+    if entry.config == result.baseline.config and result.unproved and (rival := result.challenger):
+        return f"This is the baseline. A challenger is probably faster ({rival.gain:.2f}x), but unproved."
     if entry.config == result.baseline.config and (cut := result.cut_short):
         return f"This is the baseline. {cut}"
     if entry.config == result.baseline.config and not result.comparisons:

@@ -1,6 +1,7 @@
 """The top of a report: what to run, what it gains, and how sure that is."""
 
 from mtptune.core.findings import Finding, gravest_first
+from mtptune.core.units import clock
 from mtptune.flags.output_changes import output_changes
 from mtptune.report import wording as say
 from mtptune.report.depth import deepest, holds_at
@@ -18,10 +19,9 @@ from mtptune.report.document import (
     table,
 )
 from mtptune.report.view import View, name_of
-from mtptune.sweep.runs.result import Entry, Result
+from mtptune.sweep.runs.result import NOTICEABLE, Entry, Result, Unproved
 
 LONG_TOKENS = 1000  # of context; below it a request is hardly a turn of a session
-NOTICEABLE = 0.10  # "no difference" needs a caveat when its interval leaves room for this much; guess
 
 _SHORTENED = {"faster": "is faster", "no_difference": "shows no measurable difference", "slower": "is slower"}
 _KEPT = {"no_difference": "No measurable difference", "slower": "The alternatives are slower"}
@@ -63,6 +63,8 @@ def _concluded(view: View, result: Result) -> list[Block | None]:
         return _won(view, result)
     if result.kind == "bench" and not result.comparisons:
         return [*_timed_alone(result.baseline, holds_at(result)), deepest(view, result)]
+    if result.unproved and result.challenger and result.baseline.verdict != "failed":
+        return _probably_faster(view, result, result.challenger, result.unproved)
     return _kept(view, result)
 
 
@@ -100,6 +102,26 @@ def _shortened(view: View, result: Result) -> Paragraph:
     caveat = _noise(best, loss=True)
     sound = best.verdict in ("faster", "no_difference") and not caveat
     return Paragraph(f"{without}, the command {outcome}{figure}.{caveat}", "success" if sound else "headline")
+
+
+def _probably_faster(view: View, result: Result, challenger: Entry, unproved: Unproved) -> list[Block | None]:
+    figure = say.gain_phrase(challenger, f"the baseline's {view.goal}") + holds_at(result)
+    if unproved.rounds and unproved.seconds:
+        settling = (
+            f"`mtptune bench` of these two commands, on the same prompts with --rounds {unproved.rounds}, "
+            f"should settle it in about {clock(unproved.seconds)}."
+        )
+    else:
+        settling = "More rounds alone would hardly settle it. That takes more prompts, or a quieter machine."
+    return [
+        Paragraph(f"Probably faster, not yet proved: {figure}.", "headline"),
+        deepest(view, result),
+        _named("Challenger", challenger),
+        _named("Baseline", result.baseline),
+        Paragraph(f"Until it is proved, the baseline stands. {settling}"),
+        _speeds({"Baseline": result.baseline, "Challenger": challenger}),
+        aside(_proof(view, challenger), _context(result, "The baseline")),
+    ]
 
 
 def _kept(view: View, result: Result) -> list[Block | None]:

@@ -1,5 +1,6 @@
 """result.json: what a finished run concluded."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -14,6 +15,8 @@ Kind = Literal["search", "grid", "drafter", "bench", "ablate"]
 
 
 VAGUE_RATIO = 4  # of an interval's ends: from half as fast to twice as fast
+
+NOTICEABLE = 0.10  # "no difference" needs a caveat when its interval leaves room for this much; a guess
 
 
 class Record(BaseModel):
@@ -172,6 +175,14 @@ class CacheLoss(Record):
     passes: bool
 
 
+class Unproved(Record):
+    """A challenger that is probably faster than the baseline, which is still the recommendation."""
+
+    config: str
+    rounds: int | None  # of a new comparison that should settle it; None where more rounds would not
+    seconds: float | None  # that those rounds may take
+
+
 class Result(Record):
     format: Literal["mtptune-result/1"] = "mtptune-result/1"
     kind: Kind = "search"
@@ -182,6 +193,7 @@ class Result(Record):
     by_depth: list[AtDepth] = []  # the winner at each
     baseline_by_depth: list[AtDepth] = []
     comparisons: list[Entry] = []  # everything that met the baseline on fresh launches
+    unproved: Unproved | None = None
     changes: list[Change] = []
     flags: list[FlagWorth] = []
     speculation: list[Curve] = []
@@ -205,7 +217,17 @@ class Result(Record):
             for one in self.comparisons
             if one.config != self.baseline.config and one.gain is not None and one.verdict != "failed"
         ]
+        if self.unproved:
+            rivals = [one for one in rivals if one.config == self.unproved.config]
         return max(rivals, key=lambda one: one.gain or 0, default=None)
+
+    @property
+    def rules_out_a_gain(self) -> bool:
+        """Whether the run showed that nothing it tried is noticeably faster than the baseline."""
+        if self.cut_short or self.unproved or self.best.config != self.baseline.config:
+            return False
+        closest = self.challenger
+        return closest is None or (closest.gain_high or math.inf) < 1 + NOTICEABLE
 
     @property
     def rereading(self) -> Finding | None:

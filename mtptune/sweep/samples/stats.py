@@ -17,6 +17,8 @@ Spread = tuple[float, int] | None  # a variance and its degrees of freedom; None
 
 TAIL = 0.025  # each side of a 95% interval
 LIKELY_TAIL = 0.15  # about one standard error
+POWER = 1.28  # standard errors beyond the interval's edge, so that a gain is seen nine times in ten
+MOST_PROVING_ROUNDS = 30  # beyond these, a quieter machine or more prompts are the better advice; a guess
 CLEAR_OF_ONE = 1.005  # an interval must lie beyond this, so that it does not even round to 1.00
 FEWEST_JITTER_FREEDOM = 2  # one difference says too little of a spread
 WIDEST_LOG = 200  # beyond this an interval says nothing, and exp() would overflow
@@ -77,6 +79,19 @@ class Estimate:
         if bounds[1] < 1 / CLEAR_OF_ONE:
             return "slower"
         return "no_difference"
+
+    def rounds_to_prove(self) -> int | None:
+        """Return the size of a new comparison that would show this gain nine times in ten, if it is true.
+
+        The variance that comes from repeated prompts does not shrink with more rounds, so none may do.
+        """
+        variance = pool([self])[0]
+        least_variance = self.least_variance * len(self.logs)  # of one round with prompts of its own
+        for rounds in range(len(self.logs) + 1, MOST_PROVING_ROUNDS + 1):
+            error = math.sqrt(max(variance, least_variance) / rounds + self.from_prompts[0])
+            if self.mean - (t_value(rounds - 1) + POWER) * error > math.log(CLEAR_OF_ONE):
+                return rounds
+        return None
 
 
 def pool(estimates: Iterable[Estimate]) -> tuple[float, int]:

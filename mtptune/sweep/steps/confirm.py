@@ -11,15 +11,23 @@ from typing import Any
 from mtptune.core.findings import Finding
 from mtptune.sweep.measure.config import Config, differ_in_drafting_alone
 from mtptune.sweep.measure.session import Session
-from mtptune.sweep.runs.result import AtDepth, Entry, Gain, gain_fields
+from mtptune.sweep.runs.result import AtDepth, Entry, Gain, Unproved, gain_fields
 from mtptune.sweep.runs.summary import entry
 from mtptune.sweep.samples.sample import CONFIRM, DEPTH, Sample, depth_slice
-from mtptune.sweep.samples.stats import TAIL, Estimate, drafted_any, gain_on_new_prompts, prompt_spread
+from mtptune.sweep.samples.stats import (
+    LIKELY_TAIL,
+    TAIL,
+    Estimate,
+    drafted_any,
+    gain_on_new_prompts,
+    prompt_spread,
+)
 from mtptune.sweep.steps.guard import Slowdown, slowdowns
 
 FEWEST_ROUNDS = 2  # one round gives no interval
 # With no overall winner, each workload is one more chance of a false claim, so they share this risk.
 WORKLOAD_RISK = 0.01
+SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is; a guess
 
 LOAD_SHARE = 0.4  # of the time of a launch, which fewer prompts do not shorten; a guess
 EVERY_WORKLOAD: tuple[str, ...] = ()
@@ -91,6 +99,27 @@ class Confirmation:
         }
         return max(faster, key=lambda config: faster[config], default=holder)
 
+    def unproved(self) -> Unproved | None:
+        """Return the rival that would probably have won with more rounds, if none has."""
+        if self.best() != self.baseline:
+            return None
+        likely = {
+            config: gain
+            for config, only in self.rivals.items()
+            if not only
+            and (gain := self.gain(config))
+            and is_likely(gain)
+            and not self.session.is_out(config)
+            and not self.losses(config)
+            and not self.does_the_same(config, self.baseline, None)
+        }
+        if not likely:
+            return None
+        leader = max(likely, key=lambda config: likely[config].mean)
+        rounds = likely[leader].rounds_to_prove()
+        round_s = round_cost_s(self.session, self.baseline, {leader: EVERY_WORKLOAD})
+        return Unproved(config=leader.id, rounds=rounds, seconds=round(rounds * round_s) if rounds else None)
+
     def depth_fields(self, winner: Config | None = None) -> dict[str, list[AtDepth]]:
         """`winner` stands at every depth, instead of whichever is best there."""
         found: dict[str, list[AtDepth]] = {"by_depth": [], "baseline_by_depth": []}
@@ -118,7 +147,12 @@ class Confirmation:
             "by_workload": {name: self.entry(self.best(name), name) for name in names},
             **self.depth_fields(),
             "comparisons": [self.entry(config) for config, only in self.rivals.items() if not only],
+            "unproved": self.unproved(),
         }
+
+
+def is_likely(gain: Estimate) -> bool:
+    return gain.verdict(LIKELY_TAIL) == "faster" and gain.mean > SELECTION_BIAS
 
 
 def round_cost_s(session: Session, baseline: Config, rivals: Rivals) -> float:

@@ -10,9 +10,17 @@ from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.measure.session import DEEP_ROUNDS, Session
 from mtptune.sweep.samples.sample import CONFIRM, CONTEXT, depth_slice
-from mtptune.sweep.samples.stats import LIKELY_TAIL, level, pool, t_value
+from mtptune.sweep.samples.stats import POWER, level, pool, t_value
 from mtptune.sweep.steps import edge, full_context
-from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, Rivals, confirm, round_cost_s
+from mtptune.sweep.steps.confirm import (
+    EVERY_WORKLOAD,
+    SELECTION_BIAS,
+    Confirmation,
+    Rivals,
+    confirm,
+    is_likely,
+    round_cost_s,
+)
 from mtptune.sweep.steps.guard import Slowdown
 from mtptune.sweep.steps.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, expected_noise
 from mtptune.sweep.steps.space import Space, engine_of
@@ -22,8 +30,6 @@ FEWEST_ROUNDS = 3  # with two, Student's t is 12.7
 USUAL_ROUNDS = 4  # a guess
 MOST_ROUNDS = 8  # a guess
 CONFIRM_SHARE = 0.5  # of the budget, at most, is held back for confirmation; a guess
-POWER = 1.28  # standard errors beyond the interval's edge, so that a gain is seen nine times in ten
-SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is; a guess
 DEEP_SHARE = 0.3  # of the budget, at most, for timing at depth unasked; a guess
 SHALLOWEST = 512  # less is no deeper than a short prompt
 MOST_FINALISTS = 4  # each costs a long prompt; a guess
@@ -198,8 +204,7 @@ def _second_look(outcome: Confirmation, finalist: Config) -> int | None:
     gain = outcome.gain(finalist)
     if gain is None or outcome.session.is_out(finalist) or gain.verdict() != "no_difference":
         return None
-    is_likely = gain.verdict(LIKELY_TAIL) == "faster" and gain.mean > SELECTION_BIAS
-    return 2 * len(gain.logs) if is_likely else None
+    return 2 * len(gain.logs) if is_likely(gain) else None
 
 
 def _rounds(lead: float, spread: float) -> int:

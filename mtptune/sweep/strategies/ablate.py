@@ -87,7 +87,7 @@ class Ablation:
         return Result(
             **outcome.fields()
             | outcome.depth_fields(shortest)
-            | {"best": outcome.entry(shortest), "by_workload": best},
+            | {"best": outcome.entry(shortest), "by_workload": best, "unproved": None},
             flags=flags,
             context_tested_tokens=full_context.tested_tokens(session, shortest),
         )
