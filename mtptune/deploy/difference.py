@@ -44,7 +44,10 @@ class Difference:
     def has_own_baseline(self) -> bool:
         """Whether the baseline was the user's command, and not the engine's defaults."""
         header = self.winner.header
-        return bool(header and (header.kind in ("bench", "ablate") or header.request.get("baseline")))
+        # A line that cannot be read is stored empty, and is still the user's.
+        return bool(
+            header and (header.kind in ("bench", "ablate") or header.request.get("baseline") is not None)
+        )
 
     @cached_property
     def flags(self) -> frozenset[str]:
