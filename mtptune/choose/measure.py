@@ -11,7 +11,7 @@ from mtptune.core.findings import Finding
 from mtptune.core.progress import Progress
 from mtptune.flags.cards import pinning_variables
 from mtptune.launch.builds.engine import Engine
-from mtptune.sweep.jobs.job import execute
+from mtptune.sweep.jobs.execution import execute
 from mtptune.sweep.jobs.prepare import prepare_bench
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.quality.judge import check_room, judging

@@ -54,7 +54,7 @@ def command(
     from mtptune.probe.caps import capped
     from mtptune.probe.machine import resolve_profile
     from mtptune.sweep.jobs.request import Request
-    from mtptune.sweep.measure.session import Limits
+    from mtptune.sweep.measure.budget import Limits
     from mtptune.sweep.quality.gate import check_max_kld
 
     check_max_kld(max_kld)

@@ -17,8 +17,9 @@ from mtptune.flags.commands.quoting import for_this_shell
 from mtptune.report import wording as say
 from mtptune.report.widgets import table
 from mtptune.sweep.jobs.dry_run import forecast
+from mtptune.sweep.jobs.execution import execute
 from mtptune.sweep.jobs.from_file import EntrySweep
-from mtptune.sweep.jobs.job import Job, execute
+from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
 from mtptune.sweep.runs.entries import write_entries

@@ -56,7 +56,9 @@ Goal = Annotated[
 Sampling = Annotated[
     list[str] | None,
     typer.Option(
-        "--sampling", metavar="KEY=VALUE", help="Such as temperature=0.7; greedy otherwise. May be repeated."
+        "--sampling",
+        metavar="KEY=VALUE",
+        help="Such as temperature=0 for greedy; else as the command samples. May be repeated.",
     ),
 ]
 Timeout = Annotated[

@@ -24,9 +24,10 @@ from mtptune.flags.output_changes import output_changes
 from mtptune.launch.server.serve import handling_signals
 from mtptune.report.widgets import table
 from mtptune.sweep.jobs.dry_run import forecast
-from mtptune.sweep.jobs.job import Job, execute
+from mtptune.sweep.jobs.execution import execute
+from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.jobs.request import Request
-from mtptune.sweep.measure.session import Limits
+from mtptune.sweep.measure.budget import Limits
 from mtptune.sweep.runs.folder import Run
 from mtptune.sweep.runs.result import Entry
 from mtptune.sweep.samples.objective import Objective
@@ -195,7 +196,7 @@ def show_plan(job: Job) -> None:
     depths = f", at a depth of {' and '.join(f'{depth:,}' for depth in plan['depths'])}" * bool(
         plan["depths"]
     )
-    print_line(f"About {plan['launches']} launches, each on: {', '.join(plan['workloads'])}{depths}.")
+    print_line(f"About {plan['launches']} launches, on: {', '.join(plan['workloads'])}{depths}.")
     print_line(length)
     print_findings(job.findings)
 

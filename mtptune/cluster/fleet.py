@@ -20,7 +20,7 @@ from mtptune.probe.match import differences
 from mtptune.sweep.jobs.host_setup import Machine, Site
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
-from mtptune.sweep.measure.dispatcher import HostLostError
+from mtptune.sweep.measure.hosts import HostLostError
 from mtptune.sweep.measure.identities import Identities
 
 # Without root the DIMMs are unknown, and only bandwidth shows that one machine has half the channels.

@@ -19,18 +19,17 @@ from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.files import write_private
 from mtptune.core.findings import Finding
 from mtptune.launch.server.numa_eviction import Evictor
-from mtptune.sweep.jobs.job import Job
-from mtptune.sweep.measure.config import Trial
 from mtptune.sweep.measure.conversation import Texts
-from mtptune.sweep.measure.dispatcher import HostLostError
+from mtptune.sweep.measure.hosts import HostLostError
 from mtptune.sweep.measure.identities import Identities, ReplacedError
-from mtptune.sweep.measure.runner import Record, Runner, Waits
+from mtptune.sweep.measure.runner import Listener, Orders, Runner
+from mtptune.sweep.measure.schedule import Send, Start, Stop
 from mtptune.sweep.runs.folder import log_name
 from mtptune.sweep.samples.sample import Sample
 
 LOOK_S = 3.0  # longer than a beat, so it is silence that makes us ask the scheduler; guess
 RETURN_S = 30.0  # for dask to restart the last worker; guess
-MOST_LOSSES = 2  # of one host; the trial itself may be what ends its worker; guess
+MOST_LOSSES = 2  # of one host; the block itself may be what ends its worker; guess
 
 
 class StoppedError(Exception):
@@ -42,11 +41,11 @@ class ClusterHosts:
     client: Client
     paths: Mapping[str, Mapping[str, str]]  # by host, its own path for each of the search's
     identities: Mapping[str, Identities]
-    job: Job
+    texts: Texts
     logs: Path
     findings: list[Finding] = field(default_factory=list)
     stopping: threading.Event = field(default_factory=threading.Event)
-    texts: dict[str, Texts] = field(default_factory=dict)
+    known: dict[str, Texts] = field(default_factory=dict)  # by host, with what it has tokenized
     evictor: Evictor = field(default_factory=Evictor)
     _lost: dict[str, str] = field(default_factory=dict)  # the host of each lost worker
 
@@ -83,16 +82,16 @@ class _RemoteRunner:
     host: str
     address: str
 
-    def run(self, trial: Trial, launch: int, waits: Waits, record: Record) -> None:
+    def run(self, orders: Orders, listener: Listener) -> None:
         hosts, client = self.hosts, self.hosts.client
         if hosts.stopping.is_set():
             raise StoppedError
-        order = self._order(trial, launch, waits)
-        reports, replies = worker.queues(order.channel, client)
-        future = client.submit(worker.run_trial, order, workers=[self.address], pure=False)
+        assignment = self._assignment(orders)
+        reports, replies = worker.queues(assignment.channel, client)
+        future = client.submit(worker.carry_out, assignment, workers=[self.address], pure=False)
         try:
-            self._listen(future, reports, replies, record)
-            log, texts = outcome(client, future, self.address)
+            self._listen(future, reports, replies, listener)
+            logs, texts = outcome(client, future, self.address)
         except HostLostError as error:
             hosts.lose(self.host, self.address, error)
             raise
@@ -101,29 +100,32 @@ class _RemoteRunner:
                 replies.put(worker.STOP)
                 reports.close()
                 replies.close()
-        hosts.texts[self.host].tokenized |= texts.tokenized
-        hosts.texts[self.host].history_chars |= texts.history_chars
-        write_private(hosts.logs / log_name(launch), log)
+        hosts.known[self.host].tokenized |= texts.tokenized
+        hosts.known[self.host].history_chars |= texts.history_chars
+        for launch, log in logs.items():
+            write_private(hosts.logs / log_name(launch), log)
 
-    def _order(self, trial: Trial, launch: int, waits: Waits) -> worker.Order:
-        config, job = trial.config, self.hosts.job
-        assert config.command is not None
-        own = replace(config, command=config.command.with_words(self.hosts.paths[self.host]))
-        prompts = {ask.prompt.id for ask in trial.asks}
-        known = self.hosts.texts.setdefault(self.host, job.texts)
+    def _assignment(self, orders: Orders) -> worker.Assignment:
+        hosts, schedule = self.hosts, orders.schedule
+        prompts = {ask.prompt.id for action in schedule if isinstance(action, Send) for ask in action.asks}
+        known = hosts.known.setdefault(self.host, replace(hosts.texts, tokenized={}, history_chars={}))
         tokenized = {key: tokens for key, tokens in known.tokenized.items() if key[1] in prompts}
-        channel = f"mtptune-{uuid.uuid4().hex}"
-        return worker.Order(
-            channel,
-            replace(trial, config=own),
-            launch,
-            waits,
+        return worker.Assignment(
+            f"mtptune-{uuid.uuid4().hex}",
+            replace(orders, schedule=[self._with_own_paths(action) for action in schedule]),
             replace(known, tokenized=tokenized),
-            self.hosts.identities[self.host],
-            self.hosts.evictor,
+            hosts.identities[self.host],
+            hosts.evictor,
         )
 
-    def _listen(self, future: Future[Any], reports: Queue, replies: Queue, record: Record) -> None:
+    def _with_own_paths(self, action: Start | Send | Stop) -> Start | Send | Stop:
+        """Only what is started changes, so that samples carry the commands of the search."""
+        if not (isinstance(action, Start) and (command := action.process.command)):
+            return action
+        own = command.with_words(self.hosts.paths[self.host])
+        return replace(action, process=replace(action.process, command=own))
+
+    def _listen(self, future: Future[Any], reports: Queue, replies: Queue, listener: Listener) -> None:
         heard_s = None
         while not self.hosts.stopping.is_set():
             try:
@@ -131,21 +133,28 @@ class _RemoteRunner:
             except (OSError, RuntimeError):
                 if future.done():
                     outcome(self.hosts.client, future, self.address)
-                    raise HostLostError("it gave the trial up") from None
+                    raise HostLostError("it gave the block up") from None
                 _require_present(self.hosts.client, self.address)
                 if heard_s and time.monotonic() - heard_s > worker.LEASE_S:
                     raise HostLostError(f"it was silent for {worker.LEASE_S:g} s") from None
                 continue
             if message == worker.BEGIN and heard_s:
-                raise HostLostError("it restarted during a trial")
+                raise HostLostError("it restarted during a block")
             heard_s = time.monotonic()
-            is_sample = message not in (worker.BEGIN, worker.ALIVE, worker.END)
-            in_time = record(Sample.model_validate(json.loads(message))) if is_sample else True
+            reply = _reply_to(message, listener)
             with suppress(OSError, RuntimeError):  # the next wait finds out why
-                replies.put(worker.GO_ON if in_time else worker.ENOUGH)
+                replies.put(reply)
             if message == worker.END:
                 return
         raise StoppedError
+
+
+def _reply_to(message: str, listener: Listener) -> int | str:
+    if message.startswith(worker.STARTING):
+        return listener.starting(message.removeprefix(worker.STARTING))
+    if message in (worker.BEGIN, worker.ALIVE, worker.END):
+        return worker.GO_ON
+    return worker.GO_ON if listener.record(Sample.model_validate(json.loads(message))) else worker.ENOUGH
 
 
 def outcome(client: Client, future: Future[Any], address: str) -> Any:

@@ -16,8 +16,9 @@ from mtptune.cluster.hosts import ClusterHosts
 from mtptune.core.errors import InputError, MtptuneError
 from mtptune.core.progress import Progress
 from mtptune.flags.capabilities import of_record
+from mtptune.sweep.jobs.execution import execute
 from mtptune.sweep.jobs.host_setup import Machine, Site
-from mtptune.sweep.jobs.job import Job, execute
+from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
@@ -30,6 +31,7 @@ class GroupSweep:
     group: Group
     job: Job
     folder: Path
+    header: Header  # the stored one, if the run is resumed
 
     @property
     def hosts(self) -> list[str]:
@@ -43,14 +45,16 @@ def prepare_sweeps(client: Client, options: SweepOptions, request: Request, out:
     taken, sweeps = set(stored), []
     for group in groups:
         folder = next((path for path, header in stored.items() if _continues(group.site, header)), None)
-        if folder:
-            group.site = _as_recorded(group.site, stored.pop(folder))
+        header = stored.pop(folder) if folder else None
+        if folder and header:
+            group.site = _as_recorded(group.site, header)
         elif len(groups) == 1 and not taken - {out}:
             folder = out
         else:
             taken.add(folder := _new_folder(out, group.site, taken))
         job = prepare_sweep(options, request, group.site)
-        sweeps.append(GroupSweep(group, replace(job, findings=[*findings, *job.findings]), folder))
+        job = replace(job, findings=[*findings, *job.findings])
+        sweeps.append(GroupSweep(group, job, folder, header or job.header))
     return sweeps
 
 
@@ -59,7 +63,9 @@ def execute_sweeps(
 ) -> list[Run | MtptuneError]:
     """All at once. One kind of machine may fail without ending the others."""
     every = [
-        ClusterHosts(client, one.group.paths(), one.group.identities(), one.job, one.folder / "logs")
+        ClusterHosts(
+            client, one.group.paths(), one.group.identities(), one.job.texts(one.header), one.folder / "logs"
+        )
         for one in sweeps
     ]
     drawing = threading.Lock()

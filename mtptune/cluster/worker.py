@@ -1,4 +1,4 @@
-"""What runs on a worker: describing its machine, and one trial at a time."""
+"""What runs on a worker: describing its machine, and one schedule at a time."""
 
 import os
 import threading
@@ -18,10 +18,10 @@ from mtptune.launch.server.server import log_ends
 from mtptune.sweep.jobs.host_setup import Site, read_site
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
-from mtptune.sweep.measure.config import Trial
 from mtptune.sweep.measure.conversation import Texts
 from mtptune.sweep.measure.identities import Identities
-from mtptune.sweep.measure.runner import ServerRunner, Waits
+from mtptune.sweep.measure.pool import ServerPool
+from mtptune.sweep.measure.runner import LocalRunner, Orders
 from mtptune.sweep.runs.folder import to_json
 from mtptune.sweep.samples.sample import Sample
 
@@ -29,17 +29,15 @@ MODEL_FOLDERS = "MTPTUNE_MODELS"
 BEAT_S = 1.0  # between a worker's signs of life; guess
 LEASE_S = 30.0  # either side gives the other up after this much silence; guess
 
-# A worker sends a sample or one of the first three, and waits for one of the rest.
-BEGIN, ALIVE, END = "begin", "alive", "end"
+# A worker sends a sample or one of the first four, and waits for a launch's number or one of the rest.
+BEGIN, ALIVE, STARTING, END = "begin", "alive", "starting ", "end"
 GO_ON, ENOUGH, STOP = "go on", "enough", "stop"
 
 
 @dataclass(frozen=True)
-class Order:
+class Assignment:
     channel: str
-    trial: Trial
-    launch: int
-    waits: Waits
+    orders: Orders
     texts: Texts
     identities: Identities
     evictor: Evictor
@@ -67,18 +65,14 @@ def locate(path: Path) -> Path:
     )
 
 
-def run_trial(order: Order) -> tuple[bytes, Texts]:
-    """The server's log, and the prompts as tokens. Samples have gone ahead, each as it finished."""
+def carry_out(assignment: Assignment) -> tuple[dict[int, bytes], Texts]:
+    """Return each launch's log, and the prompts as tokens. Samples have gone ahead, each as it finished."""
     _forget_dask_variables()
-    runner = ServerRunner(
-        log_folder() / "cluster",
-        order.texts,
-        None,
-        order.identities,
-        order.evictor,
+    pool = ServerPool(
+        log_folder() / "cluster", assignment.texts, None, assignment.identities, assignment.evictor
     )
-    line, log = _Line(*queues(order.channel)), b""
-    beats = threading.Thread(target=line.keep_alive, args=(runner,), name="beats", daemon=True)
+    line, logs = _Line(*queues(assignment.channel)), {}
+    beats = threading.Thread(target=line.keep_alive, args=(pool,), name="beats", daemon=True)
     line.say(BEGIN)
     beats.start()
     try:
@@ -88,15 +82,20 @@ def run_trial(order: Order) -> tuple[bytes, Texts]:
                 lock.acquire(BEAT_S)
         try:
             if not line.is_cut:
-                runner.run(order.trial, order.launch, order.waits, line.record)
-                log = log_ends(runner.log_path(order.launch))
+                with suppress(_CutError):
+                    LocalRunner(pool).run(assignment.orders, line)
+                logs = {launch: log_ends(pool.log_path(launch)) for launch in line.launches}
         finally:
             lock.release()
     finally:
         line.done.set()
         beats.join()
         line.say(END)
-    return log, runner.texts
+    return logs, pool.texts
+
+
+class _CutError(Exception):
+    """Nobody is listening any more."""
 
 
 @dataclass
@@ -106,28 +105,35 @@ class _Line:
     reports: Queue
     replies: Queue
     is_cut: bool = False
+    launches: list[int] = field(default_factory=list)
     done: threading.Event = field(default_factory=threading.Event)
     _turn: threading.Lock = field(default_factory=threading.Lock)
 
-    def say(self, message: str) -> bool:
+    def say(self, message: str) -> int | str:
         with self._turn:
             if self.is_cut:
-                return False
+                return STOP
             try:
                 self.reports.put(message)
-                reply = self.replies.get(timeout=LEASE_S)
+                reply: int | str = self.replies.get(timeout=LEASE_S)
             except (OSError, RuntimeError):  # silence, or no scheduler
                 reply = STOP
             self.is_cut = reply == STOP
-            return bool(reply == GO_ON)
+            return reply
+
+    def starting(self, config: str) -> int:
+        if not isinstance(launch := self.say(STARTING + config), int):
+            raise _CutError
+        self.launches.append(launch)
+        return launch
 
     def record(self, sample: Sample) -> bool:
-        return self.say(to_json(sample))
+        return self.say(to_json(sample)) == GO_ON
 
-    def keep_alive(self, runner: ServerRunner) -> None:
+    def keep_alive(self, pool: ServerPool) -> None:
         while not self.done.wait(BEAT_S):
-            if not self.say(ALIVE):
-                runner.abort()
+            if self.say(ALIVE) == STOP:
+                pool.abort()
 
 
 def _host_lock() -> FileLock:

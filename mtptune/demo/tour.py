@@ -10,13 +10,14 @@ from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.jobs.prepare_sweep import prepare_sweep
 from mtptune.sweep.jobs.request import Request
 from mtptune.sweep.jobs.sweep_options import SweepOptions
-from mtptune.sweep.measure.session import Limits
+from mtptune.sweep.measure.budget import Limits
+from mtptune.sweep.workloads.sampling import GREEDY
 
 MODEL = "smollm2-360m"
 DRAFTER = "smollm2-135m"
 WORK = {"edit": "editing code", "code": "writing code", "prose": "writing prose"}
 # Short answers and a small context, so that two cores end a whole search, and its report, in four minutes.
-REQUEST = Request(Limits(budget_s=210), tokens=64, workload_names=tuple(WORK))
+REQUEST = Request(Limits(budget_s=210), tokens=64, workload_names=tuple(WORK), sampling=GREEDY)
 FIXED = Settings(ctx=1024)
 
 

@@ -27,8 +27,9 @@ from mtptune.flags.offers import offers
 from mtptune.launch.builds.registry import find_engine
 from mtptune.launch.trust import RUN_FOLDER
 from mtptune.probe.match import differences
+from mtptune.sweep.jobs.execution import execute
 from mtptune.sweep.jobs.host_setup import this_machine
-from mtptune.sweep.jobs.job import Job, execute
+from mtptune.sweep.jobs.job import Job
 from mtptune.sweep.jobs.prepare import audience_of, make_job, subject_of
 from mtptune.sweep.jobs.request import stored_request
 from mtptune.sweep.measure.config import as_typed
@@ -36,8 +37,9 @@ from mtptune.sweep.runs.folder import Run, load_run, to_json
 from mtptune.sweep.runs.header import Header
 from mtptune.sweep.runs.result import Entry, Gain, Record
 from mtptune.sweep.samples.drift import Drift
+from mtptune.sweep.samples.estimate import TAIL
 from mtptune.sweep.samples.sample import BASELINE, Sample
-from mtptune.sweep.samples.stats import TAIL, drafted_any
+from mtptune.sweep.samples.stats import drafted_any
 from mtptune.sweep.strategies.recheck import NOTICEABLE_LOSS, Recheck
 
 RECHECKS, VERDICT = "rechecks", "recheck.json"
@@ -102,15 +104,15 @@ def plan_recheck(
         request = replace(request, limits=replace(request.limits, budget_s=budget_s))
     machine, subject = this_machine(request), subject_of(typed)
     asked = {"commands": [str(one.command) for one in typed]}
-    configs = [as_typed(typed[0], WINNER if rivals else BASELINE, "the winner")]
-    configs += [as_typed(one, BASELINE, "the baseline") for one in typed[1:]]
+    configs = [as_typed(typed[0], WINNER if rivals else BASELINE, "the winner", machine.profile)]
+    configs += [as_typed(one, BASELINE, "the baseline", machine.profile) for one in typed[1:]]
     mine, theirs = ([s for s in run.samples if s.config == e.config] for e in (result.best, result.baseline))
     strategy = Recheck(configs[0], configs[1] if rivals else None, mine, theirs)
     audience = audience_of(typed[:1])
     job = make_job("bench", request, asked, subject, machine, audience, lambda _: strategy)
-    # Which recorded turns are asked follows from a budget, and that must be the run's own.
+    # The recorded turns that are asked, which follow from a budget, and the sampling are the run's own.
     workloads = job.workloads_for(header)
-    job = replace(job, workloads_for=lambda _: workloads)
+    job = replace(job, workloads_for=lambda _: workloads, sampling=job.texts(header).sampling)
     changes = list(_changes(header, job.header, winner, typed[0]))
     before = engine_record(header, winner.entry).get("offers") or offers(winner.caps)
     new = [name for name in offers(typed[0].engine.caps) if name not in before] if changes else []

@@ -1,5 +1,7 @@
 """The top of a report: what to run, what it gains, and how sure that is."""
 
+import math
+
 from mtptune.core.findings import Finding, gravest_first
 from mtptune.core.units import clock
 from mtptune.flags.output_changes import output_changes
@@ -21,15 +23,20 @@ from mtptune.report.document import (
 from mtptune.report.view import View, name_of
 from mtptune.sweep.runs.result import NOTICEABLE, Entry, Result, Unproved
 
+SPARE_TIME = 2  # a budget must also pay for the winner's test at a full context
 LONG_TOKENS = 1000  # of context; below it a request is hardly a turn of a session
 
 _SHORTENED = {"faster": "is faster", "no_difference": "shows no measurable difference", "slower": "is slower"}
+_NARROWING = {
+    "time": "More rounds would narrow the interval.",
+    "prompts": "More prompts would narrow the interval; more time would not.",
+}
 _KEPT = {"no_difference": "No measurable difference", "slower": "The alternatives are slower"}
 
 
 def answer(view: View) -> Section | None:
     result = view.run.result
-    blocks = _concluded(view, result) if result else _so_far(view)
+    blocks = [*_concluded(view, result), _conditions(result)] if result else _so_far(view)
     lead = result and result.rereading
     blocks = [Paragraph(f"{lead.message} {lead.fix}", "headline"), *blocks] if lead else blocks
     # A warning about the measurement belongs beside the figure that it puts in doubt.
@@ -99,18 +106,23 @@ def _shortened(view: View, result: Result) -> Paragraph:
     without = f"Without {dropped} of its {say.count(len(result.flags), 'flag')}" if dropped else "Shortened"
     outcome = _SHORTENED.get(best.verdict, "is not confirmed to be as fast")
     figure = "" if best.gain is None else f": {say.gain_phrase(best, f'the {view.goal}')}"
+    if (margin := result.as_fast_within) and best.verdict != "faster":
+        outcome = f"is as fast, within {margin:.0%}, and so is its reading of prompts"
     caveat = _noise(best, loss=True)
-    sound = best.verdict in ("faster", "no_difference") and not caveat
+    sound = best.verdict == "faster" or result.as_fast_within
     return Paragraph(f"{without}, the command {outcome}{figure}.{caveat}", "success" if sound else "headline")
 
 
 def _probably_faster(view: View, result: Result, challenger: Entry, unproved: Unproved) -> list[Block | None]:
     figure = say.gain_phrase(challenger, f"the baseline's {view.goal}") + holds_at(result)
-    if unproved.rounds and unproved.seconds:
+    if unproved.rounds and unproved.seconds and result.kind in ("search", "grid"):
+        budget_s = max(result.budget_seconds or 0, result.seconds + SPARE_TIME * unproved.seconds)
         settling = (
-            f"`mtptune bench` of these two commands, on the same prompts with --rounds {unproved.rounds}, "
-            f"should settle it in about {clock(unproved.seconds)}."
+            f"About {clock(unproved.seconds)} more should settle it: "
+            f"repeat the command with --budget {math.floor(budget_s / 60) + 1}m."
         )
+    elif unproved.rounds:
+        settling = f"`mtptune bench` of these two commands with --rounds {unproved.rounds} should settle it."
     else:
         settling = "More rounds alone would hardly settle it. That takes more prompts, or a quieter machine."
     return [
@@ -207,6 +219,13 @@ def _proof(view: View, configuration: Entry) -> str | None:
     is_reused = any((f.id, f.severity) == ("few-prompts", "warning") for f in findings(view))
     rounds = say.count(configuration.rounds, "round")
     return f"Measured in {rounds} of paired launches{'' if is_reused else ' on fresh prompts'}."
+
+
+def _conditions(result: Result) -> Paragraph | None:
+    sentences = [f"Answers were {result.sampling}."] if result.sampling else []
+    if result.narrowed_by:
+        sentences.append(_NARROWING[result.narrowed_by])
+    return Paragraph(" ".join(sentences)) if sentences else None
 
 
 def _context(result: Result, subject: str) -> str | None:

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 from collections import Counter
+from itertools import groupby
 
 import pytest
 
@@ -96,8 +97,10 @@ def test_two_workers_on_one_host_take_turns_without_dasks_thread_limits(cluster,
     cluster.add(A, A, nanny=True, **on_path(server))
     grid = write_grid(tmp_path, "ubatch: [64, 128, 256]")
     (machine,) = finished(start(*sweep_args(cluster, model, tmp_path, "--grid", grid)))
-    numbers = [row["launch"] for row in rows(tmp_path / "run")]
-    assert (machine["hosts"], numbers) == ([A], sorted(numbers))
+    blocks = [
+        block for block, _ in groupby(row["trial"].rpartition("/")[0] for row in rows(tmp_path / "run"))
+    ]
+    assert (machine["hosts"], len(blocks)) == ([A], len(set(blocks)))
     assert "OMP_NUM_THREADS" not in json.loads((tmp_path / "run" / "run.json").read_text())["environment"]
 
 
@@ -157,9 +160,9 @@ def test_a_lost_worker_loses_no_sample_and_leaves_no_server(
     assert after[: len(before)] == before
     assert "failed" not in {row["status"] for row in after}
     cut = [row for row in before if row["host"] == B][-1]["trial"]
-    assert sum((row["trial"], row["host"]) == (cut, A) for row in after) == 4
-    whole = Counter((row["config"], row["host"]) for row in after if row["trial"].startswith("grid/0/"))
-    assert len({config for (config, _), answers in whole.items() if answers == 4}) == 3
+    assert sum((row["trial"], row["host"]) == (cut, A) for row in after) >= 4
+    whole = Counter((row["trial"], row["host"]) for row in after if row["trial"].startswith("grid/0"))
+    assert len({trial.rpartition("/")[2] for (trial, _), answers in whole.items() if answers >= 4}) == 3
     assert "host-lost" in [finding["id"] for finding in machine["result"]["findings"]]
 
 
@@ -170,11 +173,11 @@ def test_when_the_sweep_ends_its_servers_do_and_another_host_resumes(cluster, mo
     process = start(*args, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     worker = cluster.workers[f"{A}-0"]
     wait_for(lambda: any("128" in launch["args"] for launch in launches(tmp_path / "a" / "llama-server")))
-    (server,) = wait_for(lambda: servers_of(worker))
+    servers = wait_for(lambda: servers_of(worker))
     process.send_signal(ending)
     _, err = process.communicate(timeout=60)
     assert (process.returncode, "Traceback" in err) == (130 if ending == signal.SIGINT else -ending, False)
-    wait_for(lambda: is_gone(server), 20 if ending == signal.SIGINT else 90)
+    wait_for(lambda: all(map(is_gone, servers)), 20 if ending == signal.SIGINT else 90)
     worker.kill()
     cluster.add(B, **on_path(fake(tmp_path / "b", ("-ub 128", {"speed": 1.5}))))
     (machine,) = finished(start(*args))

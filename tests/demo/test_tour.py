@@ -7,7 +7,7 @@ import pytest
 from mtptune.core.progress import silent
 from mtptune.demo import tour
 from mtptune.launch.builds.registry import add_engine
-from mtptune.sweep.measure.session import Limits
+from mtptune.sweep.measure.budget import Limits
 from tests.support.fake_server import write_fake_server
 from tests.support.gguf_files import write_model
 

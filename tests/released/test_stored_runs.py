@@ -27,8 +27,11 @@ def launch_count(root):
 
 
 def question(row):
-    """What a sample answers, whatever its configuration is called."""
-    return row["stage"], row["round"], row["prompt"], json.dumps(row["settings"], sort_keys=True)
+    return row["trial"], row["prompt"]
+
+
+def is_rival(row):
+    return row["stage"].startswith("confirm") and row["config"] != "baseline"
 
 
 @each("name", lambda release: release.runs)
@@ -109,10 +112,14 @@ def test_an_interrupted_run_goes_on_from_its_samples(release, name, run, root, m
     assert (folder / "samples.jsonl").read_bytes().startswith(before)
     added = rows(folder)[len(stored) :]
     assert added
-    assert set(map(question, added)) & set(map(question, stored)) == set()
-    assert launch_count(root) == len({row["launch"] for row in added} - {None})
-    # It was stopped while confirming, so nothing is left to search and the winner is a stored rival.
-    assert {row["config"] for row in added} <= {row["config"] for row in stored}
+    assert {question(row) for row in added if row["tokens"]} & {
+        question(row) for row in stored if row["tokens"]
+    } == set()
+    assert launch_count(root) == done.json["launches"] - max(row["launch"] or 0 for row in stored)
+    if done.json["kind"] == "search":  # it was stopped while confirming, so its leader comes first
+        then, now = (next(filter(is_rival, own))["settings"] for own in (stored, added))
+        assert now | {"slots": 1, "jinja": True} == then | {"slots": 1, "jinja": True}
+    assert "default" not in done.json["sampling"]  # it stays greedy, unless it was asked to sample
     assert done.json["best"]["verdict"] == "faster"
     assert set(release.offered["samples.jsonl"]) - key_paths(added) == set()
 

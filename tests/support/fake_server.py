@@ -17,13 +17,15 @@ import zlib
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+# A script is asked this before every launch, so it answers ahead of its slow imports.
+VERSION = "import sys\nif '--version' in sys.argv: print('version: 1 (fa4e000)', file=sys.stderr); sys.exit()"
 DECODE_TPS = 2000
 PREFILL_TPS = 100_000
 LONG_PROMPT = 1000  # tokens; oom_on_long_prompt also takes half the context as long
 ACTIONS = {
     "oom_at_load", "hang_at_load", "hang_in_request", "crash_in_request", "oom_on_long_prompt", "garbage",
     "different_text", "no_drafts", "false_timing", "slow_load", "ignore_sigterm", "killed_at_load",
-    "refuse_tools", "refuse_chat_stream", "thinks", "no_template", "no_mtp_context",
+    "refuse_tools", "refuse_chat_stream", "thinks", "no_template", "no_mtp_context", "logs_sampling",
 }  # fmt: skip
 
 WORDS = """the a of and to in that it with for on as by from this which when each every some value index
@@ -63,7 +65,9 @@ def write_fake_server(
     script = {"family": family, "rules": list(rules), "isa": list(isa), "gpus": list(gpus), "help": help_text}
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!{sys.executable} -IS\n{Path(__file__).read_text()}\nFake({script!r}).main()\n")
+    path.write_text(
+        f"#!{sys.executable} -IS\n{VERSION}\n{Path(__file__).read_text()}\nFake({script!r}).main()\n"
+    )
     path.chmod(0o755)
     return path
 
@@ -103,9 +107,10 @@ class Fake:
         rules = [rule for rule in script["rules"] if number in rule.get("launches", [number])]
         actions = [rule["do"] for rule in rules if self.has(rule["when"])]
         self.does = {action for action in actions if isinstance(action, str)}
-        self.speed = 1.0
+        self.speed = self.reading_speed = 1.0
         for action in actions:
-            self.speed *= action["speed"] if isinstance(action, dict) else 1
+            self.speed *= action.get("speed", 1) if isinstance(action, dict) else 1
+            self.reading_speed *= action.get("reading_speed", 1) if isinstance(action, dict) else 1
         self.ctx = int(self.value("-c", "--ctx-size") or 0) or 8192
         self.slots = int(self.value("-np", "--parallel") or 1)
         self.spec = self.value("--spec-type") or "none"
@@ -120,8 +125,6 @@ class Fake:
         return values[-1] if values else None
 
     def main(self):
-        if self.has(["--version"]):
-            return say("version: 1 (fa4e000)")
         if self.has(["--help"]) or self.has(["-h"]):
             return self.help()
         if self.has(["--list-devices"]):
@@ -224,7 +227,7 @@ class Fake:
         speed = self.speed * random.Random(f"{prompt} {command}").uniform(0.99, 1.01)
         timings = {
             "prompt_n": len(prompt),
-            "prompt_ms": 1000 * len(prompt) / PREFILL_TPS / speed,
+            "prompt_ms": 1000 * len(prompt) / PREFILL_TPS / speed / self.reading_speed,
             "predicted_n": count,
             "predicted_ms": 1000 * (count - 1) / DECODE_TPS / speed,
         }
@@ -345,6 +348,8 @@ class Handler(BaseHTTPRequestHandler):
         if "oom_on_long_prompt" in fake.does and len(prompt) > min(LONG_PROMPT, fake.ctx // 2):
             die("CUDA error: out of memory\n  current device: 0, in function alloc")
         words = fake.words(prompt, request["n_predict"])
+        if "logs_sampling" in fake.does:
+            say(f"sampling: {request.get('temperature')} {request.get('seed')} {request['n_predict']}")
         timings = fake.timings(request, len(words))
         decode_s = timings["predicted_ms"] / 1000
         if "false_timing" in fake.does:

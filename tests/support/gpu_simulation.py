@@ -6,18 +6,19 @@ tests/flags/test_device_memory.py checks its memory against what real engines al
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
+from types import SimpleNamespace
 
 from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.probe.profile import Profile
 from mtptune.sweep.measure.pass_timing import SIZES
-from mtptune.sweep.samples.sample import CONTROL
+from mtptune.sweep.measure.timing import LaunchError
 from mtptune.sweep.steps.space import Space
 from tests.support.blank_models import blank_parts
 from tests.support.planning import from_parts, machine
@@ -243,43 +244,50 @@ class Rig:
 
 
 @dataclass
-class RigRunner:
+class RigPool:
     """Launches vary by 2% and requests by 3%."""
 
     rig: Rig
     seed: int
-    trials: list = field(default_factory=list)
+    launches: int = 0
+    uncharged_s: float = 0
 
-    def run(self, trial, launch, waits, record):
-        rng, config = random.Random(f"{self.seed} {len(self.trials)}"), trial.config
-        self.trials.append(trial)
-        is_long = any(ask.prompt.fill_tokens for ask in trial.asks)
-        launched = self.as_launched(config.settings)
-        if not self.rig.fits(launched, long=is_long):
-            record(
-                config.sample(status="failed", reason="out_of_memory", cause="VRAM ran out.", seconds=LOAD_S)
-            )
-            return
-        if not trial.asks:
-            record(config.sample(status="void", reason=CONTROL, seconds=LOAD_S))
-        luck = rng.gauss(0, 0.02)
-        for number, ask in enumerate(trial.asks):
-            workload = "summary" if ask.prompt.fill_tokens else ask.prompt.workload
-            tps, alive = self.rig.timing(launched, workload)
-            drafting = 1 - self.rig.pass_ms(launched, 1 + len(alive)) / 1000 * tps / (1 + sum(alive))
-            tps *= math.exp(luck + rng.gauss(0, 0.03))
-            passes, prompt_tokens = (TOKENS - 1) / (1 + sum(alive)), ask.prompt.fill_tokens or 200
-            sample = ask.config.sample(
-                status="ok", workload=ask.prompt.workload, prompt=ask.prompt.id, prompt_tokens=prompt_tokens,
-                tokens=TOKENS, decode_tps=tps, prefill_tps=500, ttft_ms=2 * prompt_tokens,
-                drafted=round(passes * len(alive)), accepted=round(passes * sum(alive)), load_s=LOAD_S,
-                draft_ms=1000 * (TOKENS - 1) / tps * drafting if alive else None,
-                pass_ms={n: self.rig.pass_ms(launched, n) for n in SIZES} if ask.times_passes else None,
-                vram_mib=sum(self.rig.used_mib(launched, long=is_long)) if self.rig.shows_vram else None,
-                seconds=LOAD_S * (number == 0) + prompt_tokens / 500 + TOKENS / tps,
-            )  # fmt: skip
-            if not record(sample):
-                return
+    def start(self, start, launch, waits, stack):
+        rng = random.Random(f"{self.seed} {self.launches}")
+        self.launches += 1
+        self.uncharged_s += LOAD_S
+        launched = self.as_launched(start.process.settings)
+        self.claim_memory(start.process, launched, long=False)
+        return SimpleNamespace(send=partial(self.send, launched, rng.gauss(0, 0.02), rng))
+
+    def claim_memory(self, config, launched, *, long):
+        if not self.rig.fits(launched, long=long):
+            why = {"reason": "out_of_memory", "cause": "VRAM ran out."}
+            raise LaunchError(config.sample(status="failed", seconds=self.charge(0), **why))
+
+    def charge(self, seconds):
+        seconds, self.uncharged_s = seconds + self.uncharged_s, 0
+        return seconds
+
+    def send(self, launched, effect, rng, request):
+        (ask,) = request.asks
+        is_long = bool(ask.prompt.fill_tokens)
+        self.claim_memory(request.config, launched, long=is_long)
+        vram_mib = sum(self.rig.used_mib(launched, long=is_long))
+        launched = launched.replace(draft_len=request.fields.get("speculative.n_max", launched.draft_len))
+        tps, alive = self.rig.timing(launched, "summary" if is_long else ask.prompt.workload)
+        drafting = 1 - self.rig.pass_ms(launched, 1 + len(alive)) / 1000 * tps / (1 + sum(alive))
+        tps *= math.exp(effect + rng.gauss(0, 0.03))
+        passes, prompt_tokens = (TOKENS - 1) / (1 + sum(alive)), ask.prompt.fill_tokens or 200
+        return [request.config.sample(
+            status="ok", workload=ask.prompt.workload, prompt=ask.prompt.id, prompt_tokens=prompt_tokens,
+            tokens=TOKENS, decode_tps=tps, prefill_tps=500, ttft_ms=2 * prompt_tokens,
+            drafted=round(passes * len(alive)), accepted=round(passes * sum(alive)), load_s=LOAD_S,
+            draft_ms=1000 * (TOKENS - 1) / tps * drafting if alive else None,
+            pass_ms={n: self.rig.pass_ms(launched, n) for n in SIZES} if ask.times_passes else None,
+            vram_mib=vram_mib if self.rig.shows_vram else None,
+            seconds=self.charge(prompt_tokens / 500 + TOKENS / tps),
+        )]  # fmt: skip
 
     def as_launched(self, s):
         """Left to itself, llama.cpp moves weights to RAM until 1 GiB a card is free."""

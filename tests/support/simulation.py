@@ -3,21 +3,29 @@
 import math
 import random
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
+from operator import attrgetter
 from pathlib import Path
 from statistics import geometric_mean
+from types import SimpleNamespace
 
 from mtptune.flags.capabilities import of_dialect
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.model.reader import read_model
 from mtptune.probe.profile_files import load_profile
-from mtptune.sweep.measure.pass_timing import SIZES
-from mtptune.sweep.measure.session import Limits, Session
+from mtptune.sweep.measure.budget import Limits, Prices
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.ledger import Ledger
+from mtptune.sweep.measure.pass_timing import SIZES, timing_passes_s
+from mtptune.sweep.measure.runner import LocalRunner
+from mtptune.sweep.measure.timing import LaunchError
+from mtptune.sweep.runs.stages import Stages, StagesFile
 from mtptune.sweep.samples.objective import Metric
-from mtptune.sweep.samples.sample import CONTROL
+from mtptune.sweep.samples.sample import CONFIRM, grouped
 from mtptune.sweep.steps.confirm import confirm
+from mtptune.sweep.steps.confirmation import Confirmation
 from mtptune.sweep.steps.space import Space
 from mtptune.sweep.strategies.recheck import NOTICEABLE_LOSS, Recheck
 from mtptune.sweep.workloads.prompt import Prompt, asking
@@ -26,6 +34,7 @@ from tests.support.gguf_files import write_model
 
 WORKLOADS = ("edit", "code", "prose", "summary")
 TOKENS = 128
+PROMPT_TOKENS = 200
 BASE_TPS = 10
 LOAD_S = 30
 CORES = 14
@@ -34,20 +43,25 @@ MOOD = 0.02  # the spread of a machine's speed from day to day, beyond its drift
 PROMPT_LUCK = (-0.6, -0.3, 0, 0.3, 0.6)
 
 
-def space_for(folder, dialect="ik", profile="xeon-e5-2680v4", *, drafter=True, **fixed):
+def space_for(folder, dialect="ik", profile="xeon-e5-2680v4", *, drafter=True, holds_two=False, **fixed):
+    """Unless it `holds_two`, the machine is too small to have several servers loaded at once."""
     model = read_model(write_model(folder / "model.gguf", layers=4, quant="Q8_0"))
     draft = read_model(write_model(folder / "draft.gguf", layers=1, quant="Q8_0"))
     engine = Engine(dialect, Path("/sim/llama-server"), of_dialect(dialect), "1", (), "sim")
-    return Space(model, [draft] * drafter, load_profile(profile), [engine], Settings(**fixed))
+    machine = load_profile(profile)
+    memory = machine.memory.model_copy(update={"available_gib": 64 if holds_two else 0.01})
+    machine = machine.model_copy(update={"memory": memory})
+    return Space(model, [draft] if drafter else [], machine, [engine], Settings(**fixed))
 
 
 class Numbered:
-    """Prompts with no text, as nothing reads them."""
+    """Prompts whose text nothing reads."""
 
     names, distinct_sets, holds_out = WORKLOADS, 100, True
 
     def prompts(self, index, *, fresh, aside=()):
-        return [Prompt(f"{name}-{2 * index + fresh}", name, ()) for name in WORKLOADS]
+        names = {f"{name}-{2 * index + fresh}": name for name in WORKLOADS}
+        return [Prompt(name, workload, asking(name)) for name, workload in names.items()]
 
 
 def mixed_prompts(count, seed):
@@ -118,9 +132,12 @@ class World:
         plain = max(
             self.plain_tps(Settings(threads=t, repack=r, flash_attn=f, mmap=m)) for t, r, f, m in switches
         )
+        return plain * self.best_gain()
+
+    def best_gain(self):
         drafts = product(("none", "ngram", "draft", "ngram+draft"), range(1, 17), (0, 0.5, 0.75))
         top = max(self.true_tps(Settings(spec=s, draft_len=k, draft_p_min=p)) for s, k, p in drafts)
-        return plain * top / self.plain_tps(Settings())
+        return top / self.plain_tps(Settings())
 
 
 # N-grams win as much on some kinds of prompt as they lose on the others.
@@ -150,74 +167,138 @@ def drafting(world, spec, length, p_min, workload, luck):
 
 
 @dataclass
-class SimulatedRunner:
-    """Each launch has its luck, one in twenty is disturbed, the machine drifts and each request jitters."""
+class SimulatedPool:
+    """Each launch has an effect of its own, and one in twenty is a little slow. The machine drifts, and each
+    request jitters. A busy spell begins with a launch, lasts about as long as one, and slows all that run.
+    """
 
     world: World
     seed: int
     loudness: float = 1  # scales all the noise
-    drift: float = 0
+    load_s: float = LOAD_S
     faulty_launch: int | None = None  # it fails, whatever it runs
-    trials: list = field(default_factory=list)
+    busy_share: float = 0  # of the launches
+    hides_load: bool = False  # as a neighbour on a shared host does, who only takes memory bandwidth
+    launches: int = 0
+    drift: float = 0
+    clock_s: float = 0
+    charged_s: float = 0  # of the clock, to samples
+    busy_until_s: float = 0
+    busy_speed: float = 1
 
-    def run(self, trial, launch, waits, record):
-        rng = random.Random(f"{self.seed} {len(self.trials)}")  # not the key, which hashes a temporary path
-        self.trials.append(trial)
-        if len(self.trials) == self.faulty_launch:
-            record(trial.config.sample(status="failed", reason="crash", cause="Killed.", seconds=LOAD_S))
-            return
-        if not trial.asks:
-            record(trial.config.sample(status="void", reason=CONTROL, seconds=LOAD_S))
+    def start(self, start, launch, waits, stack):
+        rng = random.Random(f"{self.seed} {self.launches}")
+        self.launches += 1
+        self.clock_s += self.load_s
+        if self.launches == self.faulty_launch:
+            raise self.failure(start.process, "crash", "Killed.")
         self.drift = 0.9 * self.drift + rng.gauss(0, 0.01)
-        launch_luck = self.drift + rng.gauss(0, 0.02) - (rng.random() < 0.05) * rng.uniform(0.03, 0.12)
-        for number, ask in enumerate(trial.asks):
-            noise = math.exp(self.loudness * (launch_luck + rng.gauss(0, 0.03)))
-            sample = self.answer(ask, noise, LOAD_S * (number == 0))
-            if not record(sample):
-                return
+        effect = rng.gauss(0, 0.02) - (rng.uniform(0.03, 0.12) if rng.random() < 0.05 else 0)
+        if rng.random() < self.busy_share:
+            self.busy_until_s = self.clock_s + rng.uniform(0.5, 1.5) * len(WORKLOADS) * TOKENS / BASE_TPS
+            self.busy_speed = rng.uniform(0.55, 0.85)
+        return SimpleNamespace(send=partial(self.send, effect, rng))
 
-    def answer(self, ask, noise, load_s):
-        settings, prompt = ask.config.settings, ask.prompt
+    def rest(self, seconds):
+        self.clock_s += seconds
+        return self.load_percent
+
+    @property
+    def load_percent(self):
+        return 100 if self.clock_s < self.busy_until_s and not self.hides_load else 2
+
+    def send(self, effect, rng, request):
+        samples = []
+        for ask in request.asks:
+            noise = math.exp(self.loudness * (self.drift + effect + rng.gauss(0, 0.03)))
+            noise *= self.busy_speed if self.clock_s < self.busy_until_s else 1
+            sample, load_percent = self.answer(request.config, ask, noise), self.load_percent
+            self.clock_s += sample.seconds
+            update = {"seconds": self.charge(), "other_cpu_percent": load_percent, "load_s": self.load_s}
+            samples.append(sample.model_copy(update=update | {"request_fields": request.fields or None}))
+        return samples
+
+    def charge(self):
+        seconds, self.charged_s = self.clock_s - self.charged_s, self.clock_s
+        return seconds
+
+    def failure(self, config, reason, cause):
+        return LaunchError(config.sample(status="failed", reason=reason, cause=cause, seconds=self.charge()))
+
+    def kind_of(self, prompt):
+        """The workload that it behaves as, and a name that stays the same at any depth."""
         workload, name = "summary" if prompt.fill_tokens else prompt.workload, prompt.id.partition("@")[0]
-        if workload not in WORKLOADS:
-            workload, name = prompt.messages[0]["content"].split()[-2:]
+        return (workload, name) if workload in WORKLOADS else prompt.messages[0]["content"].split()[-2:]
+
+    def answer(self, config, ask, noise):
+        settings, prompt = config.settings, ask.prompt
+        workload, name = self.kind_of(prompt)
         luck = random.Random(f"{self.seed} {name}").choice(PROMPT_LUCK)
         gain, drafted, alive = drafting(
             self.world, settings.spec, settings.draft_len or 16, settings.draft_p_min, workload, luck
         )
-        passes = (TOKENS - 1) / (1 + sum(alive))
+        tokens = ask.max_tokens or TOKENS
+        passes = (tokens - 1) / (1 + sum(alive))
         speed = self.world.plain_tps(settings) * gain * noise
         step_ms = 1000 / self.world.plain_tps(settings) / noise
-        prompt_tokens = prompt.fill_tokens or 200
+        prompt_tokens = prompt.fill_tokens or PROMPT_TOKENS
         prefill_tps = self.world.prefill_tps(settings) * noise
         if "draft" in settings.stages and prompt.depth:
             speed *= self.world.drafter_at_depth
-        return ask.config.sample(
+        pass_ms = {n: step_ms * (1 + (n - 1) * self.world.token_cost / 2) for n in SIZES}
+        passes_s = timing_passes_s(sum(pass_ms.values()) / 1000) if ask.times_passes else 0
+        return config.sample(
             status="ok",
             workload=prompt.workload,
             prompt=prompt.id,
             prompt_tokens=prompt_tokens,
-            tokens=TOKENS,
+            tokens=tokens,
             decode_tps=speed,
             prefill_tps=prefill_tps,
             ttft_ms=1000 * prompt_tokens / prefill_tps,
             drafted=math.ceil(passes * drafted),
             accepted=round(passes * sum(alive)),
             by_position=[(round(passes), round(passes * share)) for share in alive] or None,
-            load_s=LOAD_S,
             draft_ms=passes * drafted * step_ms * self.world.token_cost / 2 if alive else None,
-            pass_ms={n: step_ms * (1 + (n - 1) * self.world.token_cost / 2) for n in SIZES}
-            if ask.times_passes
-            else None,
-            seconds=load_s + prompt_tokens / 100 + (ask.max_tokens or TOKENS) / speed,
+            pass_ms=pass_ms if ask.times_passes else None,
+            seconds=prompt_tokens / prefill_tps + tokens / speed + passes_s,
         )
 
 
-def session_for(runner, budget_s=8 * 3600, earlier=(), stored=None, workloads=None, **limits):
-    append = (stored if stored is not None else []).append
-    return Session(
-        runner, workloads or Numbered(), Metric(), Limits(budget_s, **limits), earlier=earlier, append=append
-    )
+@dataclass
+class Folder:
+    """What a run has stored."""
+
+    samples: list = field(default_factory=list)
+    stages: StagesFile = field(default_factory=StagesFile)
+    most_samples: float = math.inf  # then the run is interrupted
+
+    def append(self, sample):
+        if len(self.samples) >= self.most_samples:
+            raise InterruptedError
+        self.samples.append(sample)
+
+    def save(self, stages):
+        self.stages = stages
+
+
+def lab_for(pool, budget_s=8 * 3600, folder=None, workloads=None, metric=None, estimate=None, **limits):
+    folder = folder or Folder()
+    ledger = Ledger(list(folder.samples), folder.append)
+    stages = Stages(folder.stages, ledger.samples, folder.save)
+    where, limits = pool and LocalRunner(pool), Limits(budget_s, **limits)
+    return Lab(where, workloads or Numbered(), metric or Metric(), limits, ledger, stages, estimate)
+
+
+def launched(lab, stage=None):
+    """The samples of each launch."""
+    own = (s for s in lab.samples if s.launch and stage in (None, s.stage))
+    return list(grouped(own, attrgetter("launch")).values())
+
+
+def confirmed(lab, baseline, rival, blocks, **options):
+    lab.failures.rely_on(baseline)
+    return confirm(Confirmation(lab, CONFIRM, baseline, {rival: ()}, is_guarded=True), blocks, **options)
 
 
 @dataclass(frozen=True)
@@ -228,32 +309,44 @@ class Score:
     share_of_best: float
     launches: int
     launches_to_first_answer: int
+    width: float  # the top of the interval over its bottom
+    planned_launches: int
+    time_over_planned: float
 
 
-def score(strategy, world, seed, loudness=1, *, prompts=None, faulty_launch=None):
+def score(
+    strategy, world, seed, loudness=1, *, prompts=None, budget_s=8 * 3600, pool=SimulatedPool, **machine
+):
     """With `prompts`, the user has a file of that many, and the truth is about all that they might have
     sent.
     """
     world = replace(world, repacks_unasked=strategy.space.engines[0].caps.family == "mainline")
-    runner = SimulatedRunner(world, seed, loudness, faulty_launch=faulty_launch)
+    engine = pool(world, seed, loudness, **machine)
     workloads = prompts and Own(mixed_prompts(prompts, seed), split=True)
-    result = strategy.run(session_for(runner, workloads=workloads))
+    # The plan is priced at the baseline's true speeds, so that only its counts can be wrong.
+    prices = Prices(engine.load_s, PROMPT_TOKENS / 100, 1 / 100, 1 / BASE_TPS, TOKENS)
+    plan = strategy.plan(lab_for(None, budget_s, workloads=workloads, estimate=prices))
+    lab, published = lab_for(engine, budget_s, workloads=workloads), []
+    lab.publish = lambda _: published.append(engine.launches)
+    result = strategy.run(lab)
 
     def true_tps(entry):
         return world.true_tps(Settings(**entry.settings))
 
-    challenger = result.comparisons[0]
+    challenger = result.challenger or result.baseline
     truth = true_tps(challenger) / true_tps(result.baseline)
+    low, high = challenger.gain_low or 1e-3, challenger.gain_high or 1e3
     return Score(
         claimed=any(entry.config != "baseline" for entry in [result.best, *result.by_workload.values()]),
         wrongly_claimed=result.best.config != "baseline"
         and true_tps(result.best) <= true_tps(result.baseline),
-        covered=challenger.gain_low <= truth <= challenger.gain_high,
+        covered=low <= truth <= high,
         share_of_best=true_tps(result.best) / world.best_tps(),
-        launches=len(runner.trials),
-        launches_to_first_answer=max(
-            n for n, trial in enumerate(runner.trials, 1) if trial.stage == "confirm"
-        ),
+        launches=engine.launches,
+        launches_to_first_answer=next(iter(published), engine.launches),
+        width=high / low,
+        planned_launches=sum(step.launches for step in plan),
+        time_over_planned=lab.budget.spent_s / min(budget_s, sum(step.seconds for step in plan)),
     )
 
 
@@ -265,16 +358,16 @@ def recheck_alarm(space, seed, *, gain_kept=1, speed_kept=1, loudness=1):
     rng, engine = random.Random(f"recheck {seed}"), space.engines[0]
     world = replace(World.random(rng), repack=1.3)
     winner = space.config(engine, Settings(repack=True, spec="ngram"))
-    runners = [
-        SimulatedRunner(replace(world, repack=1.3 * kept), seed, loudness, trials=[None] * day)
+    pools = [
+        SimulatedPool(replace(world, repack=1.3 * kept), seed, loudness, launches=day)
         for day, kept in ((0, 1), (100, gain_kept))
     ]
-    then = session_for(runners[0])
-    confirm(then, space.baseline, {winner: ()}, rng.choice((3, 4, 6)))
+    then = lab_for(pools[0])
+    confirmed(then, space.baseline, winner, rng.choice((3, 4, 6)))
     factor = math.exp(rng.gauss(0, MOOD) - rng.gauss(0, MOOD)) / speed_kept
     old = [s.model_copy(update={"decode_tps": s.decode_tps * factor}) for s in then.samples]
     sides = ([s for s in old if s.config == one.id] for one in (winner, space.baseline))
     recheck = Recheck(winner, space.baseline, *sides)
-    recheck.run(session_for(runners[1]))
+    recheck.run(lab_for(pools[1]))
     is_alarm = recheck.has_lost_gain or recheck.has_lost_speed
-    return is_alarm, not is_alarm and recheck.possible_loss <= NOTICEABLE_LOSS, len(runners[1].trials) - 100
+    return is_alarm, not is_alarm and recheck.possible_loss <= NOTICEABLE_LOSS, pools[1].launches - 100

@@ -9,6 +9,7 @@ import psutil
 
 # One thread, as two spinning threads crawl on a busy machine.
 QUICK = ("--tokens", 24, "--workload", "code,prose", "--set", "threads=1", "--set", "ctx=1024")
+GREEDY = ("--sampling", "temperature=0")
 
 
 def rows(folder):

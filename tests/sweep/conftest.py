@@ -1,9 +1,9 @@
 import pytest
 
 from mtptune.probe.machine import current_profile, remember
-from mtptune.sweep.measure import dispatcher
+from mtptune.sweep.measure import completing
 from mtptune.sweep.steps import baseline
-from mtptune.sweep.strategies.search import strategy
+from mtptune.sweep.strategies.search import looking
 from tests.support.fake_server import write_fake_server
 from tests.support.gguf_files import write_model
 from tests.support.sweeps import QUICK, rows, write_grid
@@ -56,6 +56,6 @@ def sweep(cli, model, tmp_path):
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(dispatcher, "CONTROL_WAITS_S", (0, 0, 0, 0))
+    monkeypatch.setattr(completing, "CONTROL_WAITS_S", (0, 0, 0, 0))
     monkeypatch.setattr(baseline, "RETRY_WAIT_S", 0)
-    monkeypatch.setattr(strategy, "UNHURRIED_S", 24 * 3600)  # the default budget would search for longer
+    monkeypatch.setattr(looking, "UNHURRIED_S", 24 * 3600)  # the default budget would search for longer

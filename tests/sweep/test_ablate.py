@@ -33,8 +33,24 @@ def test_each_flag_gets_its_worth_and_the_shortest_command_is_confirmed(ablate, 
     assert flags["-mla"]["gain"] is None
     started = [set(launch["args"]) for launch in launches(server)]
     assert len(started) == result["launches"] <= 30
+    assert result["as_fast_within"] == 0.05
     assert all(("-md" in args) == ("--spec-type" in args) for args in started)
     assert all(("-mla" in args) == ("-muge" in args) == ("-td" in args) for args in started)
+
+
+def test_a_flag_that_only_speeds_up_prompts_stays(ablate, fake):
+    result, flags = ablate(fake(("-ub 128", {"reading_speed": 1.5})), "-c 1024 -ub 128 -fa off")
+    assert result["best"]["argv"][3:] == ["-c", "1024", "-ub", "128"]
+    assert "prompts are read 1.5" in flags["-ub"]["why"]
+
+
+def test_a_shorter_command_is_not_as_fast_while_a_loss_is_left_open(ablate, fake):
+    uneven = [
+        ("-c 1024 --host", {"speed": speed}, *range(first, 99, 3)) for first, speed in ((1, 0.7), (2, 1.4))
+    ]
+    result, _ = ablate(fake(*uneven), "-c 1024 -ub 128 -b 256")  # without both, its speed is a matter of luck
+    assert (result["best"]["argv"], result["as_fast_within"]) == (result["baseline"]["argv"], None)
+    assert any("may be a loss of over 5%" in finding["message"] for finding in result["findings"])
 
 
 def test_a_flag_without_which_it_crashes_is_needed(ablate, fake):

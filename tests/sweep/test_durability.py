@@ -46,9 +46,10 @@ def assert_resumes(cli, args, run):
     assert outcome.code == 0, outcome.err
     samples = rows(run)
     assert samples[: len(kept)] == kept
-    asked = [(row["trial"], row["prompt"]) for row in samples]
-    assert len(set(asked)) == len(asked) > len(kept)
-    assert {row["status"] for row in samples} == {"ok"}
+    counted = [row for row in samples if row["reason"] != "disturbed"]
+    asked = [(row["trial"], row["prompt"]) for row in counted]
+    assert len(set(asked)) == len(asked) and len(samples) > len(kept)
+    assert {row["status"] for row in counted} == {"ok"}
     assert outcome.json["comparisons"][0]["rounds"] >= 3
 
 

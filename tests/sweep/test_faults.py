@@ -61,12 +61,12 @@ def test_a_drafter_that_fails_on_a_long_prompt_costs_one_such_launch(sweep, fake
     outcome, samples = sweep(
         server, "--draft", draft, grid="spec: [none, draft]\nubatch: [128]\ndraft_p_min: [0, 0.5, 0.8]"
     )
-    assert [row["status"] for row in samples if row["stage"] == "context" and row["status"] != "void"] == [
+    assert [row["status"] for row in samples if row["status"] in ("failed", "skipped")] == [
         "failed",
         "skipped",
         "skipped",
-        "ok",
     ]
+    assert outcome.json["context_tested_tokens"] > 900
     assert (outcome.json["best"]["settings"]["spec"], outcome.json["best"]["verdict"]) == ("none", "faster")
 
 

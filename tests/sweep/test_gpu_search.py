@@ -4,13 +4,14 @@ import pytest
 
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.quality.gate import cache_pairs
+from mtptune.sweep.runs.result import NOTICEABLE
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.steps.caveats import cost_of_slots
 from mtptune.sweep.strategies.search.choices import options, varied
 from mtptune.sweep.strategies.search.strategy import Search
 from tests.support.blank_models import BIG_MOE, HYBRID_DENSE, HYBRID_MOE, LLAMA
-from tests.support.gpu_simulation import Rig, RigRunner, Weights
-from tests.support.simulation import session_for
+from tests.support.gpu_simulation import Rig, RigPool, Weights
+from tests.support.simulation import lab_for
 
 pytestmark = pytest.mark.slow
 MOE, DENSE, BIG = map(Weights, (HYBRID_MOE, HYBRID_DENSE, BIG_MOE))
@@ -18,9 +19,8 @@ SMALL_CARD, TWO_CARDS = ((8192, 450),), ((24576, 936), (24576, 936))
 both = pytest.mark.parametrize("dialect", ["ik", "mainline"])
 
 
-def swept(rig, **limits):
-    runner = RigRunner(rig, 0)
-    result = Search(rig.space()).run(session_for(runner, **limits))
+def swept(rig):
+    result = Search(rig.space()).run(lab_for(RigPool(rig, 0)))
     return Settings(**result.best.settings), result
 
 
@@ -29,6 +29,11 @@ def swept(rig, **limits):
 def test_a_full_card_keeps_mtp_and_is_filled_to_its_edge(dialect, weights, cards):
     rig = Rig(weights, dialect, cards)
     pick, result = swept(rig)
+    if result.best == result.baseline:  # llama.cpp places the model by itself, and may leave little to gain
+        own = RigPool(rig, 0).as_launched(pick)
+        assert (dialect, weights) == ("mainline", MOE)
+        assert rig.best_tps(pick.ctx) < (1 + NOTICEABLE) * rig.true_tps(own)
+        return
     assert (rig.fits(pick), result.context_tested_tokens) == (True, pick.ctx)
     assert "mtp" in pick.stages or weights is BIG  # there a draft wakes more experts in RAM than it saves
     assert rig.true_tps(pick) > 0.95 * rig.best_tps(pick.ctx)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from mtptune.sweep.measure.runner import ServerRunner
+from mtptune.sweep.measure.pool import ServerPool
 from tests.support.fake_server import launches
 from tests.support.gguf_files import write_model
 from tests.support.sweeps import QUICK, rows, start, wait_for, write_grid
@@ -39,6 +39,14 @@ def test_a_passing_fault_is_held_against_nothing(sweep, fake, fault, numbers):
     assert "passing-fault" in ids(outcome)
 
 
+@pytest.mark.parametrize("launch", range(2, 6))
+def test_one_slow_launch_does_not_lose_a_grid_its_winner(sweep, fake, launch):
+    outcome, _ = sweep(
+        fake(("-ub 128", {"speed": 1.3}), ("", {"speed": 0.7}, launch)), grid="ubatch: [64, 128]"
+    )
+    assert (outcome.json["best"]["settings"]["ubatch"], outcome.json["best"]["verdict"]) == (128, "faster")
+
+
 def test_a_failure_counts_once_it_repeats_after_a_control(sweep, fake):
     _, samples = sweep(fake(("-ub 128", "crash_in_request")), grid=GRID)
     story = [(row["config"] == "baseline", row["status"], row["reason"]) for row in samples if row["reason"]]
@@ -55,7 +63,7 @@ def test_a_lasting_fault_stops_the_run_and_it_resumes_unharmed(sweep, fake, numb
 
 
 def test_a_configuration_that_keeps_failing_now_and_then_cannot_win(sweep, fake):
-    outcome, samples = sweep(fake(FAST, ("-ub 128", "crash_in_request", 2, 5, 9, 10)), grid=GRID)
+    outcome, samples = sweep(fake(FAST, ("-ub 128", "crash_in_request", 3, 8, 13)), grid=GRID)
     assert outcome.json["best"]["config"] == "baseline"
     assert "unreliable" in {row["reason"] for row in samples}
 
@@ -78,17 +86,17 @@ def test_sleep_is_no_hang_and_no_budget(fake, model, tmp_path):
 
 @pytest.mark.parametrize("replaced", ["build", "model"])
 def test_a_file_replaced_in_mid_run_stops_it(sweep, fake, model, monkeypatch, replaced):
-    server, run = fake(FAST), ServerRunner.run
+    server, start_server = fake(FAST), ServerPool.start
 
-    def replacing(self, trial, launch, *rest):
+    def replacing(self, start, launch, *rest):
         if launch == 3:
             fake() if replaced == "build" else write_model(model, layers=3)
-        run(self, trial, launch, *rest)
+        return start_server(self, start, launch, *rest)
 
-    monkeypatch.setattr(ServerRunner, "run", replacing)
+    monkeypatch.setattr(ServerPool, "start", replacing)
     outcome, samples = sweep(server, grid=GRID, code=1)
     assert f"The {replaced} {server if replaced == 'build' else model} was replaced" in outcome.err
-    assert max(row["launch"] for row in samples) == 2
+    assert len(launches(server)) == 2 and samples
 
 
 @pytest.fixture
@@ -124,7 +132,7 @@ def test_a_refused_prompt_is_set_aside_and_named_by_its_line(own, tmp_path):
         (True, False),
         (False, True),
     ]
-    assert [row["status"] for row in rows(tmp_path / "run")].count("void") == 2
+    assert [row["status"] for row in rows(tmp_path / "run") if row["config"] == "baseline"].count("void") == 2
 
 
 def test_when_every_prompt_is_refused_the_run_fails_and_says_why(own):
@@ -139,12 +147,12 @@ def test_surviving_the_long_prompt_is_not_a_timing(sweep, fake):
 
 def test_a_larger_budget_carries_on_after_the_end(cli, sweep, fake, tmp_path):
     server = fake(("--spec-type", {"speed": 2}), ("", "slow_load", 1))
-    short, before = sweep(server, "--budget", "3s")
+    short, before = sweep(server, "--budget", "2s")
     assert "speculation-untried" in ids(short)
     headline = " ".join(cli("report", tmp_path / "run").out.split("\n\n")[1].split())
     assert headline.startswith("The budget ended before speculation (ngram) was tried.")
     assert "keep the baseline" not in headline
-    assert "budget ended" in cli("export", tmp_path / "run").out
+    assert "budget ended" in cli("export", tmp_path / "run", "--force").out
 
     longer, after = sweep(server, "--budget", "10m")
     assert after[: len(before)] == before

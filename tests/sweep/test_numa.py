@@ -3,6 +3,7 @@
 import csv
 import shutil
 import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -13,10 +14,13 @@ from mtptune.launch.process import meters
 from mtptune.launch.process.page_cache import evict
 from mtptune.launch.server import numa_eviction, numa_placement
 from mtptune.launch.server.client import Client
-from mtptune.sweep.measure import runner
-from mtptune.sweep.measure.config import Ask, Config, Trial
+from mtptune.sweep.measure import pool
+from mtptune.sweep.measure.block import Ask
+from mtptune.sweep.measure.budget import Waits
+from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.conversation import Texts
-from mtptune.sweep.measure.runner import WARM_UP, ServerRunner, Waits
+from mtptune.sweep.measure.schedule import Send, Start
+from mtptune.sweep.measure.timing import WARM_UP
 from mtptune.sweep.steps.noise_warnings import doubts
 from tests.support.fake_server import launches
 from tests.support.sweeps import rows
@@ -38,9 +42,9 @@ def launch(tmp_path, server, model, under_test=()):
     config = Config(
         "c", "spread", inspect_engine(server), command, settings, under_test=frozenset(under_test)
     )
-    trial, samples = Trial("grid", 0, config, (Ask(config, WARM_UP),)), []
-    ServerRunner(tmp_path, Texts(24, {})).run(trial, 1, Waits(120, 120), samples.append)
-    (sample,) = samples
+    with ExitStack() as stack:
+        process = pool.ServerPool(tmp_path, Texts(24, {})).start(Start(config), 1, Waits(120, 120), stack)
+        (sample,) = process.send(Send(config, config, [Ask(WARM_UP)]))
     return sample
 
 
@@ -106,7 +110,7 @@ def test_the_cards_are_read_before_the_server_starts(tmp_path, fake, model, monk
     def used_mib(*_):
         return [500 + 3000 * len(launches(server))]
 
-    monkeypatch.setattr(runner, "cards_used_mib", used_mib)
+    monkeypatch.setattr(pool, "cards_used_mib", used_mib)
     monkeypatch.setattr(meters.Nvml, "used_mib", used_mib)
     sample = launch(tmp_path, server, model)
     assert (sample.vram_mib, sample.vram_from) == (3000, "card")

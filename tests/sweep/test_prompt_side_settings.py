@@ -6,7 +6,7 @@ import pytest
 
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.strategies.search.strategy import Search
-from tests.support.simulation import SimulatedRunner, World, session_for, space_for
+from tests.support.simulation import SimulatedPool, World, lab_for, space_for
 
 pytestmark = pytest.mark.slow
 
@@ -14,18 +14,18 @@ USUAL_UBATCH = 512
 
 
 @dataclass
-class ReadsFasterInLargerBatches(SimulatedRunner):
+class ReadsFasterInLargerBatches(SimulatedPool):
     slow_above: int = 10**6  # a larger micro-batch decodes a third slower
 
-    def answer(self, ask, noise, load_s):
-        ubatch = ask.config.settings.ubatch or USUAL_UBATCH
-        sample = super().answer(ask, noise / (1.5 if ubatch > self.slow_above else 1), load_s)
+    def answer(self, config, ask, noise):
+        ubatch = config.settings.ubatch or USUAL_UBATCH
+        sample = super().answer(config, ask, noise / (1.5 if ubatch > self.slow_above else 1))
         return sample.model_copy(update={"ttft_ms": sample.ttft_ms * USUAL_UBATCH / ubatch})
 
 
-def search(folder, world, seed, seeds=(), **runner):
+def search(folder, world, seed, seeds=(), **pool):
     space = space_for(folder, drafter=False)
-    return Search(space, seeds=seeds).run(session_for(ReadsFasterInLargerBatches(world, seed, **runner)))
+    return Search(space, seeds=seeds).run(lab_for(ReadsFasterInLargerBatches(world, seed, **pool)))
 
 
 @pytest.mark.parametrize("seed", range(3))

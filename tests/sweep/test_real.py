@@ -11,7 +11,7 @@ from mtptune.flags.commands.command import Command
 from mtptune.launch.builds.engine import inspect_engine
 from mtptune.launch.logs.failure import ServerError
 from mtptune.launch.server.server import Server
-from tests.support.sweeps import QUICK, rows, start, write_grid
+from tests.support.sweeps import GREEDY, QUICK, rows, start, write_grid
 
 COLUMNS = """launch config engine workload status prompt_tokens tokens decode_tps prefill_tps ttft_ms drafted
 accepted acceptance vram_mib rss_mib cpu_percent joules threads spec draft_len"""
@@ -19,11 +19,11 @@ accepted acceptance vram_mib rss_mib cpu_percent joules threads spec draft_len""
 
 def test_a_search_drafts_with_the_mtp_head_and_its_command_runs(cli, server_path, mtp_model, tmp_path):
     run = tmp_path / "run"
-    outcome = cli("sweep", mtp_model, "--engine", server_path, "-o", run, "--json", *QUICK)
+    outcome = cli("sweep", mtp_model, "--engine", server_path, "-o", run, "--json", *QUICK, *GREEDY)
     assert outcome.code == 0, outcome.err
     result, table = outcome.json, pd.read_csv(run / "samples.csv")
     assert set(COLUMNS.split()) <= set(table)
-    assert set(table.status) == {"ok"}
+    assert set(table[table.reason != "disturbed"].status) == {"ok"}
     assert table[table.spec == "mtp"].accepted.sum() > 0.2 * table[table.spec == "mtp"].drafted.sum() > 0
     assert (table[["decode_tps", "prefill_tps", "ttft_ms", "rss_mib"]] > 0).all(axis=None)
     assert result["launches"] == table.launch.nunique() == len(list((run / "logs").iterdir()))
@@ -46,7 +46,16 @@ def test_a_grid_on_a_real_model_with_the_users_prompts(cli, server_path, small_m
     grid = write_grid(tmp_path, "spec: [draft]\ndraft_len: [2]\ndraft_p_min: [0]")
     args = ("--draft", small_model, "--grid", grid, "--prompts", prompts, "--tokens", 16, "--set", "ctx=256")
     outcome = cli(
-        "sweep", small_model, "--engine", server_path, "-o", tmp_path / "run", "--set", "threads=1", *args
+        "sweep",
+        small_model,
+        "--engine",
+        server_path,
+        "-o",
+        tmp_path / "run",
+        "--set",
+        "threads=1",
+        *args,
+        *GREEDY,
     )
     assert outcome.code == 0, outcome.err
     assert f"{server_path} -m {small_model}" in outcome.out
@@ -76,10 +85,25 @@ def test_bench_pairs_commands_back_and_forth(cli, server_path, mtp_model, tmp_pa
     outcome = cli("bench", command, f"{command} -ub 64", "-o", tmp_path / "run", *args)
     assert outcome.code == 0, outcome.err
     samples = rows(tmp_path / "run")
-    order = list({row["launch"]: row["config"] for row in samples}.values())
-    assert order == ["baseline", "command-2", "command-2", "baseline", "baseline", "command-2"]
+    first_round = [row for row in samples if row["round"] == 0 and row["status"] == "ok"]
+    assert [row["launch"] for row in first_round] == [1, 2, 2, 1, 1, 2]  # both stay loaded
+    assert (outcome.json["launches"], outcome.json["sampling"]) == (6, "sampled at temperature 0.8")
     assert outcome.json["comparisons"][0]["label"] == "command 2: -ub 64"
     assert outcome.json["comparisons"][0]["rounds"] == 3
+
+
+def test_ik_times_several_draft_lengths_in_one_process(cli, ik_path, mtp_model, tmp_path):
+    grid = write_grid(tmp_path, "spec: [mtp]\ndraft_len: [1, 2, 5]\ndraft_p_min: [0]")
+    outcome = cli("sweep", mtp_model, "--engine", ik_path, "-o", tmp_path / "run", "--grid", grid, *QUICK)
+    assert outcome.code == 0, outcome.err
+    raced = [row for row in rows(tmp_path / "run") if row["trial"].startswith("grid/0") and row["drafted"]]
+    assert len({row["launch"] for row in raced}) == 1
+    assert {(row["settings"]["draft_len"], len(row["by_position"])) for row in raced} == {
+        (1, 1),
+        (2, 2),
+        (5, 5),
+    }
+    assert not any(row["request_fields"] for row in rows(tmp_path / "run") if row["stage"] == "confirm")
 
 
 def test_bench_times_a_running_server_and_never_stores_its_key(cli, server_path, mtp_model, tmp_path):

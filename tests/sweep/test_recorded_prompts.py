@@ -7,27 +7,25 @@ import pytest
 
 from mtptune.sweep.samples.sample import RECORD, Trace
 from mtptune.sweep.steps.baseline import working_baseline
-from mtptune.sweep.strategies.search.recording import ENOUGH_PROMPTS, RECORDING_SHARE, define_stages
+from mtptune.sweep.strategies.search.recording import ENOUGH_PROMPTS, RECORDING_SHARE, recording_asks
 from mtptune.sweep.workloads.builtin.prompts import builtin_prompt
 from mtptune.sweep.workloads.prompt_sets import BuiltIn
-from tests.support.simulation import WORKLOADS, SimulatedRunner, World, session_for, space_for
+from tests.support.simulation import WORKLOADS, Folder, SimulatedPool, World, lab_for, space_for
 
 NIGHT_S, HOUR_S, MINUTE_S = 8 * 3600, 3600, 60
 
 
 @dataclass
-class GivesTokens(SimulatedRunner):
+class GivesTokens(SimulatedPool):
     crashes_at: str | None = None  # once
 
-    def answer(self, ask, noise, load_s):
+    def answer(self, config, ask, noise):
         if ask.prompt.id == self.crashes_at:
             self.crashes_at = None
-            return ask.config.sample(status="failed", reason="crash", cause="Killed.", seconds=HOUR_S / 2)
+            self.clock_s += HOUR_S / 2
+            raise self.failure(config, "crash", "Killed.")
         trace = Trace(prompt=[1, 2], answer=[3, 4])
-        return super().answer(ask, noise, load_s).model_copy(update={"trace": trace})
-
-    def run(self, trial, launch, waits, record):
-        super().run(trial, launch, waits, lambda sample: record(sample) and sample.status != "failed")
+        return super().answer(config, ask, noise).model_copy(update={"trace": trace})
 
 
 @pytest.fixture
@@ -35,19 +33,18 @@ def recorded(tmp_path, monkeypatch):
     monkeypatch.setattr("mtptune.sweep.steps.baseline.RETRY_WAIT_S", 0)
     baseline = space_for(tmp_path).baseline
 
-    def record(runner, budget_s, **options):
-        session = session_for(runner, budget_s, **options)
-        define_stages(session)
-        working_baseline(session, RECORD, [baseline])
-        return session.samples
+    def record(pool, budget_s, **options):
+        lab = lab_for(pool, budget_s, **options)
+        working_baseline(lab, RECORD, [baseline], lambda: recording_asks(lab))
+        return lab.samples
 
     return record
 
 
 def test_with_time_to_spare_one_launch_records_enough_of_each_workload(recorded):
-    samples = recorded(runner := GivesTokens(World(), 0), NIGHT_S)
+    samples = recorded(pool := GivesTokens(World(), 0), NIGHT_S)
     assert Counter(sample.workload for sample in samples) == dict.fromkeys(WORKLOADS, ENOUGH_PROMPTS)
-    assert len(runner.trials) == 1
+    assert pool.launches == 1
 
 
 def test_it_stops_at_its_share_of_the_budget(recorded):
@@ -60,15 +57,15 @@ def test_each_workload_is_recorded_however_short_the_budget(recorded):
 
 
 def test_a_server_that_gives_no_tokens_is_not_asked_for_more(recorded):
-    assert len(recorded(SimulatedRunner(World(), 0), 9 * MINUTE_S + 59)) == len(WORKLOADS)
-    assert len(recorded(SimulatedRunner(World(), 0), NIGHT_S)) < ENOUGH_PROMPTS * len(WORKLOADS)
+    assert len(recorded(SimulatedPool(World(), 0), 9 * MINUTE_S + 59)) == len(WORKLOADS)
+    assert len(recorded(SimulatedPool(World(), 0), NIGHT_S)) < ENOUGH_PROMPTS * len(WORKLOADS)
 
 
 @pytest.mark.parametrize("budget_s", [HOUR_S / 2, NIGHT_S])
 def test_a_resumed_run_records_nothing_more(recorded, budget_s):
     whole = recorded(GivesTokens(World(), 0), budget_s)
-    assert recorded(runner := GivesTokens(World(), 0), budget_s, earlier=whole) == whole
-    assert not runner.trials
+    assert recorded(pool := GivesTokens(World(), 0), budget_s, folder=Folder(list(whole))) == whole
+    assert not pool.launches
 
 
 def test_a_slow_mishap_among_the_further_prompts_does_not_fail_the_baseline(recorded):

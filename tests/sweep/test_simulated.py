@@ -1,22 +1,26 @@
 """The search against known truth."""
 
+import math
 import random
 from statistics import fmean
 
 import pytest
 
 from mtptune.flags.tables.settings import Settings
+from mtptune.sweep.samples.estimate import MOST_BLOCKS
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.strategies.search.strategy import Search
 from mtptune.sweep.workloads.prompt_sets import Own
 from tests.support.simulation import (
     EVENS_OUT,
     GAINS_1_3,
-    SimulatedRunner,
+    Folder,
+    SimulatedPool,
     World,
+    lab_for,
+    launched,
     mixed_prompts,
     score,
-    session_for,
     space_for,
 )
 
@@ -56,33 +60,31 @@ def test_on_a_noisy_machine_the_intervals_still_hold(space):
 
 @pytest.mark.parametrize("budget_s", [400, 1200, 2500, 4000])
 def test_the_budget_is_kept(space, budget_s):
-    session = session_for(SimulatedRunner(DRAFTS_WELL, 1), budget_s)
-    result = Search(space).run(session)
-    assert session.spent_s <= budget_s + max(sample.seconds for sample in session.samples)
+    lab = lab_for(SimulatedPool(DRAFTS_WELL, 1), budget_s)
+    result = Search(space).run(lab)
+    assert lab.budget.spent_s <= budget_s + max(sample.seconds for sample in lab.samples)
     if budget_s >= 2500:
         assert result.best.gain_low > 1
 
 
 def test_a_budget_too_small_to_confirm_claims_nothing(space):
-    session = session_for(SimulatedRunner(DRAFTS_WELL, 1), 200)
-    result = Search(space).run(session)
+    lab = lab_for(SimulatedPool(DRAFTS_WELL, 1), 200)
+    result = Search(space).run(lab)
     assert result.best == result.baseline
-    assert "budget-too-small" in [finding.id for finding in session.findings]
+    assert "budget-too-small" in [finding.id for finding in result.findings]
 
 
 def test_it_stops_long_before_a_generous_budget(space):
-    session = session_for(SimulatedRunner(DRAFTS_WELL, 1), 100 * 3600)
-    Search(space).run(session)
-    assert session.spent_s < 3 * 3600
+    lab = lab_for(SimulatedPool(DRAFTS_WELL, 1), 100 * 3600)
+    Search(space).run(lab)
+    assert lab.budget.spent_s < 3 * 3600
 
 
 def test_no_process_sees_a_prompt_twice_and_confirmation_sees_new_ones(space):
-    runner = SimulatedRunner(DRAFTS_WELL, 2)
-    Search(space).run(session_for(runner))
-    asked = [(trial.stage, [ask.prompt.id for ask in trial.asks]) for trial in runner.trials]
-    assert all(len(set(prompts)) == len(prompts) for _, prompts in asked)
-    confirmed = {prompt for stage, prompts in asked if stage == "confirm" for prompt in prompts}
-    searched = {prompt for stage, prompts in asked if stage != "confirm" for prompt in prompts}
+    Search(space).run(lab := lab_for(SimulatedPool(DRAFTS_WELL, 2)))
+    assert all(len({sample.prompt for sample in own}) == len(own) for own in launched(lab))
+    confirmed = {sample.prompt for sample in lab.samples if sample.stage == "confirm"}
+    searched = {sample.prompt for sample in lab.samples if not sample.stage.startswith("confirm")}
     assert confirmed
     assert not confirmed & searched
 
@@ -92,15 +94,15 @@ def test_no_process_sees_a_prompt_twice_and_confirmation_sees_new_ones(space):
 def test_the_draft_length_follows_from_one_launch_and_the_cost_of_a_pass(
     tmp_path, dialect, token_cost, lengths
 ):
-    runner = SimulatedRunner(World(acceptance=(0.85,) * 4, token_cost=token_cost), 3, loudness=0.2)
-    result = Search(space_for(tmp_path, dialect, spec="draft")).run(session_for(runner))
-    launched = {t.config.settings.draft_len for t in runner.trials if t.stage == "speculation"}
+    pool = SimulatedPool(World(acceptance=(0.85,) * 4, token_cost=token_cost), 3, loudness=0.2)
+    result = Search(space_for(tmp_path, dialect, spec="draft")).run(lab := lab_for(pool))
+    tried = {own[0].settings["draft_len"] for own in launched(lab, "speculation")}
     assert result.comparisons[0].settings["draft_len"] in lengths
-    assert len(launched) <= 4
+    assert len(tried) <= 4
 
 
 def test_the_surface_shows_what_was_never_launched_beside_what_was(space):
-    surface = Search(space).run(session_for(SimulatedRunner(DRAFTS_WELL, 3, loudness=0.2))).surface
+    surface = Search(space).run(lab_for(SimulatedPool(DRAFTS_WELL, 3, loudness=0.2))).surface
     alone = [point for point in surface if point.settings["spec"] == "draft"]
     assert (
         sum(point.measured_gain is None for point in alone)
@@ -114,25 +116,25 @@ def test_the_surface_shows_what_was_never_launched_beside_what_was(space):
 
 
 def test_several_settings_are_varied_in_one_launch(space):
-    runner = SimulatedRunner(World(best_threads=7, thread_penalty=0.8, flash_attn=0.85), 1)
-    best = Search(space).run(session_for(runner)).best.settings
+    pool = SimulatedPool(World(best_threads=7, thread_penalty=0.8, flash_attn=0.85), 1)
+    best = Search(space).run(lab := lab_for(pool)).best.settings
     assert (best["threads"] < 14, best["flash_attn"]) == (True, False)
-    assert any(len(t.config.under_test - {"spec"}) > 1 for t in runner.trials if t.stage == "settings")
+    assert any(own[0].label.count("=") > 1 for own in launched(lab, "settings"))
 
 
 def test_a_confirmed_answer_is_on_disk_before_the_wider_search(space):
-    runner, early = SimulatedRunner(DRAFTS_WELL, 1), []
-    session = session_for(runner, 100 * 3600)
-    session.publish = lambda result: early.append((len(runner.trials), result))
-    Search(space).run(session)
+    pool, early = SimulatedPool(DRAFTS_WELL, 1), []
+    lab = lab_for(pool, 100 * 3600)
+    lab.publish = lambda result: early.append((pool.launches, result))
+    Search(space).run(lab)
     launches, result = early[0]
-    assert (result.best.verdict, launches <= 18, launches < len(runner.trials)) == ("faster", True, True)
+    assert (result.best.verdict, launches <= 18, launches < pool.launches) == ("faster", True, True)
 
 
 @pytest.mark.parametrize("allowed", [False, True])
 def test_a_gain_on_the_mix_does_not_cost_one_workload_dearly_unless_that_is_allowed(space, allowed):
     world = World(acceptance=(0.97, 0.97, 0.05, 0.97), token_cost=0.2)
-    result = Search(space, allows_loss=allowed).run(session_for(SimulatedRunner(world, 2)))
+    result = Search(space, allows_loss=allowed).run(lab_for(SimulatedPool(world, 2)))
     on_prose = world.true_tps(Settings(**result.best.settings), ["prose"]) / world.true_tps(
         Settings(), ["prose"]
     )
@@ -140,80 +142,83 @@ def test_a_gain_on_the_mix_does_not_cost_one_workload_dearly_unless_that_is_allo
     assert "draft" in result.by_workload["edit"].settings["spec"]
 
 
-def test_no_speculation_is_launched_twice_on_the_same_prompts(space):
+def test_no_drafter_is_asked_a_prompt_that_it_has_seen(space):
     for seed in range(4):
-        runner = SimulatedRunner(World.random(random.Random(seed)), seed)
-        Search(space).run(session_for(runner))
-        asked = [(ask.config, ask.prompt) for t in runner.trials if t.stage != "settings" for ask in t.asks]
-        assert len(set(asked)) == len(asked)
+        Search(space).run(lab := lab_for(SimulatedPool(World.random(random.Random(seed)), seed)))
+        drafting = (own for own in launched(lab) if own[0].settings.get("spec", "none") != "none")
+        assert all(len({sample.prompt for sample in own}) == len(own) for own in drafting)
 
 
 def test_a_large_gain_is_not_lost_to_one_disturbed_round(space):
-    class Disturbed(SimulatedRunner):
-        def run(self, trial, launch, waits, record):
-            self.drift = -0.6 * (trial.key == "confirm/1/baseline")
-            super().run(trial, launch, waits, record)
+    class Disturbed(SimulatedPool):
+        def answer(self, config, ask, noise):
+            is_disturbed = config.id == "baseline" and ask.prompt.id.endswith("-3")  # the second fresh set
+            return super().answer(config, ask, noise * (0.55 if is_disturbed else 1))
 
-    result = Search(space).run(session_for(Disturbed(DRAFTS_WELL, 8)))
+    result = Search(space).run(lab_for(Disturbed(DRAFTS_WELL, 8)))
     assert (result.best.verdict, result.best.rounds > 3) == ("faster", True)
 
 
-def test_a_likely_gain_gets_twice_the_rounds_before_the_baseline_is_kept(space):
+def test_a_likely_gain_gets_more_blocks_before_the_baseline_is_kept(space):
     modest = World(repack=1.2)
-    results = [Search(space).run(session_for(SimulatedRunner(modest, seed, 6))) for seed in range(12)]
+    results = [Search(space).run(lab_for(SimulatedPool(modest, seed, 6))) for seed in range(12)]
     assert any(result.best.verdict == "faster" and result.best.rounds > 8 for result in results)
-    assert max(result.comparisons[0].rounds for result in results) <= 16
+    assert max(result.comparisons[0].rounds for result in results) <= MOST_BLOCKS
 
 
 def test_an_unlucky_launch_does_not_hide_what_ngrams_gain(tmp_path):
-    class Unlucky(SimulatedRunner):
-        def run(self, trial, launch, waits, record):
-            self.drift = -0.5 * (trial.stage == "speculation")
-            super().run(trial, launch, waits, record)
+    class Unlucky(SimulatedPool):
+        def answer(self, config, ask, noise):
+            is_searching = config.settings.stages and ask.prompt.id.endswith("-0")
+            return super().answer(config, ask, noise * (0.6 if is_searching else 1))
 
     space = space_for(tmp_path, drafter=False)
-    result = Search(space).run(session_for(Unlucky(World(ngram=(2.5, 1, 1, 1)), 9)))
+    result = Search(space).run(lab_for(Unlucky(World(ngram=(2.5, 1, 1, 1)), 9)))
     assert (result.best.settings["spec"], result.best.verdict) == ("ngram", "faster")
 
 
 def test_each_workload_gets_its_own_winner(space):
     world = World(acceptance=(0.97, 0.9, 0.05, 0.9), token_cost=0.3)
-    result = Search(space).run(session_for(SimulatedRunner(world, 4)))
+    result = Search(space).run(lab_for(SimulatedPool(world, 4)))
     assert "draft" in result.by_workload["edit"].settings["spec"]
     assert "draft" not in result.by_workload["prose"].settings.get("spec", "none")
 
 
-def test_a_resumed_run_launches_only_what_is_missing(space):
-    whole = []
-    expected = Search(space).run(session_for(SimulatedRunner(DRAFTS_WELL, 5), stored=whole))
-    for cut in (1, 13, 30, len(whole) // 2, len(whole) - 1, len(whole)):
-        added = []
-        result = Search(space).run(
-            session_for(SimulatedRunner(DRAFTS_WELL, 5), earlier=whole[:cut], stored=added)
-        )
-        asked = [(sample.trial, sample.config, sample.prompt) for sample in whole[:cut] + added]
+def test_a_resumed_run_launches_only_what_is_missing_and_keeps_its_decisions(space):
+    expected = Search(space).run(lab_for(SimulatedPool(DRAFTS_WELL, 5), folder=(whole := Folder())))
+    for cut in range(1, len(whole.samples), 13):
+        folder = Folder(most_samples=cut)
+        with pytest.raises(InterruptedError):
+            Search(space).run(lab_for(SimulatedPool(DRAFTS_WELL, 5), folder=folder))
+        decided, folder.most_samples = folder.stages.stages, math.inf
+        result = Search(space).run(lab_for(SimulatedPool(DRAFTS_WELL, 6), folder=folder))
+        asked = [(sample.trial, sample.prompt) for sample in folder.samples]
         assert len(set(asked)) == len(asked)
         assert result.best.gain_low > 1
-    assert (added, result) == ([], expected)
+        assert all(
+            folder.stages.stages[name] == decided[name] for name in decided.keys() - {"leader's design"}
+        )
+    result = Search(space).run(lab_for(pool := SimulatedPool(DRAFTS_WELL, 6), folder=whole))
+    assert (pool.launches, result.best, result.comparisons) == (0, expected.best, expected.comparisons)
 
 
 def test_a_search_never_changes_what_was_fixed_or_what_the_model_writes(tmp_path):
-    runner = SimulatedRunner(DRAFTS_WELL, 6)
-    Search(space_for(tmp_path, threads=5, draft_len=3)).run(session_for(runner))
-    tried = [ask.config.settings for trial in runner.trials for ask in trial.asks]
+    pool = SimulatedPool(DRAFTS_WELL, 6)
+    Search(space_for(tmp_path, threads=5, draft_len=3)).run(lab := lab_for(pool))
+    tried = [Settings.from_values(sample.settings) for sample in lab.samples]
     assert {(one.threads, one.ctx, one.kv_type) for one in tried} == {(5, 8192, None)}
     assert {one.draft_len for one in tried if one.stages} == {3}
 
 
 def test_shared_results_are_measured_first(space):
-    runner = SimulatedRunner(DRAFTS_WELL, 7)
-    Search(space, seeds=[Settings(threads=9, spec="draft", draft_len=7)]).run(session_for(runner))
-    assert 9 in [trial.config.settings.threads for trial in runner.trials[:3]]
+    pool = SimulatedPool(DRAFTS_WELL, 7)
+    Search(space, seeds=[Settings(threads=9, spec="draft", draft_len=7)]).run(lab := lab_for(pool))
+    assert 9 in [own[0].settings["threads"] for own in launched(lab, "settings")[:2]]
 
 
 def test_the_plan_fits_the_machine_and_the_objective(tmp_path):
     def choices(profile, objective):
-        steps = Search(space_for(tmp_path, profile=profile), objective).plan()
+        steps = Search(space_for(tmp_path, profile=profile), objective).plan(lab_for(None))
         return {word for step in steps for word in step.tries.split(", ")}
 
     assert "numa" in choices("xeon-e5-2680v4-dual", Objective.DECODE)
@@ -241,7 +246,7 @@ def test_the_order_of_the_prompts_changes_nothing(space):
     prompts = mixed_prompts(6, seed=0)
 
     def verdict(order):
-        session = session_for(SimulatedRunner(DRAFTS_WELL, 0), workloads=Own(order, split=True))
-        return Search(space).run(session).comparisons
+        lab = lab_for(SimulatedPool(DRAFTS_WELL, 0), workloads=Own(order, split=True))
+        return Search(space).run(lab).comparisons
 
     assert verdict(prompts) == verdict(prompts[::-1]) == verdict(prompts[1::2] + prompts[::2])

@@ -3,9 +3,10 @@ import math
 import pytest
 
 from mtptune.sweep.runs.draft_curve import curves
+from mtptune.sweep.samples.estimate import Estimate
 from mtptune.sweep.samples.objective import Metric, Objective
 from mtptune.sweep.samples.sample import Sample
-from mtptune.sweep.samples.stats import Estimate, level, ratio
+from mtptune.sweep.samples.stats import level, ratio
 from mtptune.sweep.samples.validity import diverges_early, is_garbage, loops
 from mtptune.sweep.steps.noise_warnings import doubts
 

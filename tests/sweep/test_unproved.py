@@ -9,12 +9,10 @@ import pytest
 
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.runs.result import Result, Unproved
+from mtptune.sweep.samples.estimate import Estimate, Variance
 from mtptune.sweep.samples.sample import BASELINE
-from mtptune.sweep.samples.stats import Estimate
-from mtptune.sweep.steps.confirm import confirm
-from mtptune.sweep.steps.guard import set_guard
 from tests.support.runs import Story
-from tests.support.simulation import SimulatedRunner, World, session_for, space_for
+from tests.support.simulation import SimulatedPool, World, confirmed, lab_for, space_for
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +21,9 @@ def space(tmp_path_factory):
 
 
 def compared(space, world, seed, rounds, loudness=4):
-    session = session_for(SimulatedRunner(world, seed, loudness))
-    set_guard(session, allows_loss=False)
+    lab = lab_for(SimulatedPool(world, seed, loudness))
     rival = space.config(space.engines[0], Settings(repack=True))
-    return Result(**confirm(session, space.baseline, {rival: ()}, rounds).fields())
+    return Result(**confirmed(lab, space.baseline, rival, rounds).fields())
 
 
 def test_two_rounds_of_a_true_gain_are_mostly_probable_and_never_nothing(space):
@@ -51,22 +48,26 @@ def test_the_report_and_the_export_give_the_figure_and_keep_the_baseline(cli, tm
     story = Story(gpu=False)
     story.confirm({"threads=12": {"factor": 1.5}}, rounds=2)
     unproved = Unproved(config="threads=12", rounds=4, seconds=300)
-    folder = story.write(tmp_path / "run", story.result("search", BASELINE, unproved=unproved))
+    folder = story.write(tmp_path / "run", story.result("search", BASELINE, unproved=unproved, seconds=200))
     text = " ".join(cli("report", folder).out.split())
     assert re.search(r"Probably faster, not yet proved: 1\.\d\dx", text)
-    assert "--threads 12" in text and "--rounds 4, should settle it in about 5 min" in text
+    assert (
+        "--threads 12" in text
+        and "About 5 min more should settle it: repeat the command with --budget 14m" in text
+    )
     exported = cli("export", folder, "--force")
     assert "probably faster" in exported.out + exported.err and "--threads 12" not in exported.out
 
 
 def test_the_rounds_that_are_named_prove_such_a_gain_about_nine_times_in_ten():
     seen, rng = Estimate((0.0, 0.1, 0.2)), random.Random(0)
-    rounds = seen.rounds_to_prove()
+    rounds = seen.blocks_to_prove(has_new_prompts=True)
     repeats = [Estimate(tuple(rng.gauss(0.1, 0.1) for _ in range(rounds))) for _ in range(1000)]
     assert 850 < sum(one.verdict() == "faster" for one in repeats) < 950
 
 
 def test_rounds_cannot_make_up_for_too_few_prompts():
     seen = Estimate((math.log(1.2), math.log(1.3)))
-    assert seen.rounds_to_prove()
-    assert replace(seen, from_prompts=(0.1**2, 3)).rounds_to_prove() is None
+    seen = replace(seen, from_prompts=Variance(0.1**2, 3))
+    assert seen.blocks_to_prove(has_new_prompts=True)
+    assert seen.blocks_to_prove(has_new_prompts=False) is None

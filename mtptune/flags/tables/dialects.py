@@ -1,7 +1,7 @@
 """The dialects of llama-server, and how each behaves. Code asks for a trait, never for a name."""
 
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 ON, OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
@@ -86,6 +86,7 @@ class Dialect:
     has_draft_params: bool = False  # the drafter has a command line of its own, and the model's cache types
     drafting_with_slots: Literal["runs", "drops_mtp", "refuses"] = "runs"
     drafter_needs_whole_batch: bool = False  # it hands a draft model the prompt at once, or aborts
+    request_fields: Mapping[str, str] = field(default_factory=dict)  # by the setting that each overrides
     keeps_first_mtp_token: bool = False  # whatever the threshold
     runs_one_mtp_block: bool = False
     may_run_other_heads: bool = True  # than those of `mtp_archs` and `mtp_file_archs`; a launch decides
@@ -183,6 +184,7 @@ _IK = Dialect(
         "--main-gpu", "--max-gpu", "--offload-policy", "--no-offload-only-active-experts", "--alias", "--peg",
         "--fused-delta-net", "--rope-cache", "--swa-compress",
     ),
+    request_fields={"draft_len": "speculative.n_max", "draft_p_min": "speculative.p_min"},
     is_preferred=True,
     is_installable=False,
     needs_avx2=True,

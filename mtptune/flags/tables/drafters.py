@@ -1,7 +1,7 @@
 """The kinds of speculation. `Dialect.drafters` says which engine runs which."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mtptune.model.info import ModelInfo
@@ -23,6 +23,7 @@ class DrafterKind:
     follows_lookups: bool = False  # every build that chains can put it behind n-grams
     snapshots_state: bool = False  # a recurrent model's state is copied for each position of its drafts
     ages: bool = False  # it never frees what it has seen, so a long-lived server is not like a fresh one
+    remembers: bool = True  # it keeps something of a request, and would be quicker on the same one again
     assumed_acceptance: float = 0.7  # a guess, until a sweep measures it
 
     @property
@@ -47,12 +48,13 @@ MTP = DrafterKind(
     is_steady=True,
     follows_lookups=True,
     snapshots_state=True,
+    remembers=False,
     assumed_acceptance=0.8,
 )
 DRAFT = DrafterKind("draft", "file", title="the draft model", is_steady=True, follows_lookups=True)
 DFLASH = DrafterKind(
     "dflash", "file", title="the DFlash drafter", file_archs=("dflash", "dflash-draft"), is_recognised=True,
-    is_steady=True, snapshots_state=True,
+    is_steady=True, snapshots_state=True, remembers=False,
 )  # fmt: skip
 _USUAL_BLOCK = 16  # what the engines take where the header has none
 NGRAM = _lookup(
@@ -71,7 +73,8 @@ KINDS = (
     DrafterKind("eagle3", "file", file_archs=("eagle3",), snapshots_state=True),
     DFLASH,
     NGRAM,
-    *map(_map, ("ngram-simple", "ngram-map-k", "ngram-map-k4v")),
+    replace(_map("ngram-simple"), remembers=False),
+    *map(_map, ("ngram-map-k", "ngram-map-k4v")),
     NGRAM_CACHE,
     DrafterKind("suffix", "lookup", {}, ages=True),
 )

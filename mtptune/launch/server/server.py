@@ -30,6 +30,7 @@ PORT_TRIES = 4  # guess
 LOG_PART_BYTES = 4 * MIB  # of a longer log, only the start and the end are read; guess
 STATISTICS_WAIT_S = 0.5  # for the log to catch up with a reply; guess
 LOG_POLL_S = 0.01  # guess
+IDLE_POLL_S, LONGEST_SPIN_S = 0.025, 1  # CPU time is counted in ticks of 10 ms; the spin took 0.2 s
 LOAD_TIMEOUT_S = 600  # without progress; guess
 CRASH_WAIT_S, ERROR_WAIT_S = 5, 0.05  # for an exit after a lost connection, and after other errors; guesses
 # A load is polled at this share of its age, so that load_s is about that exact; guesses.
@@ -148,6 +149,14 @@ class Server:
         spent = sum(total - self._stage_ms.get(name, 0) for name, total in timed.items())
         self._stage_ms |= timed
         return spent if timed else None
+
+    def wait_until_idle(self) -> None:
+        """Its threads spin for a while after a request, which would slow another server's."""
+        deadline = time.monotonic() + LONGEST_SPIN_S
+        with suppress(psutil.Error):
+            before_s = None
+            while before_s != (before_s := sum(self._engine.cpu_times()[:2])) and time.monotonic() < deadline:
+                time.sleep(IDLE_POLL_S)
 
     def explain(self, error: ServerError) -> Failure:
         """A request's error, refined by whether the process died and by what it logged."""

@@ -1,21 +1,25 @@
 """Saying what each launch is for, and who leads so far."""
 
 import os
+import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
 from mtptune.core.files import write_private
 from mtptune.core.progress import Progress
 from mtptune.core.units import clock
-from mtptune.sweep.measure.config import Trial
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.plan import Step
 from mtptune.sweep.runs.folder import to_json
 from mtptune.sweep.runs.status import STATUS, Leader, Status
+from mtptune.sweep.samples.estimate import CLEAR_OF_ONE
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import BASELINE, CONFIRM, CONTEXT, CONTROL, GUESS, RECORD, Sample, grouped
-from mtptune.sweep.samples.stats import CLEAR_OF_ONE, level, ratio
+from mtptune.sweep.samples.stats import level, ratio
 from mtptune.sweep.steps.stages import ABLATE, CONCURRENCY, DESIGN, EDGE, GRID, SPECULATION
 
 MOST_LEADERS = 4
@@ -26,7 +30,7 @@ _STAGES = {
     SPECULATION: ("Speculation", "replay ranks it well, and a launch shows what it really costs"),
     DESIGN: ("Settings", "several settings change at once, to learn what each is worth"),
     EDGE: ("Filling the GPUs", "to find how much really fits"),
-    CONFIRM: ("Confirming", "only fresh launches, taken in turn on the same prompts, prove a gain"),
+    CONFIRM: ("Confirming", "only fresh launches, side by side on the same prompts, prove a gain"),
     CONTEXT: ("Full context", "the command must still answer when its context is full"),
     CONTROL: ("Control after a failure", "a failure counts only if the baseline still works"),
     ABLATE: ("Leaving flags out", "to see what each is worth"),
@@ -37,32 +41,46 @@ _STAGES = {
 
 @dataclass(frozen=True)
 class Announcer:
-    session: Session
+    lab: Lab
+    plan: Sequence[Step]
     folder: Path
     progress: Progress
+    _lock: threading.Lock = field(default_factory=threading.Lock)  # hosts have threads of their own
 
-    def __call__(self, trial: Trial, launch: int, host: str | None, left_s: float) -> None:
-        session, kind = self.session, trial.stage.partition("-")[0]
-        stage, why = _STAGES.get(kind, (kind.capitalize(), "it is one of those to compare"))
+    def disturbed(self, sample: Sample) -> None:
+        self.progress(f"Launch {sample.launch}. {sample.cause} It does not count; waiting for quiet.", None)
+
+    def _left_s(self, launch: int) -> float:
+        """Return a guess from the planned launches and the pace so far; 0 where there is neither."""
+        budget, planned = self.lab.budget, sum(step.launches for step in self.plan)
+        done = len({sample.launch for sample in self.lab.samples} - {None})
+        if not done or launch > planned:
+            return 0
+        return min(budget.left_s, (planned - launch + 1) * budget.spent_s / done)
+
+    def launching(self, stage: str, config: Config, launch: int, host: str | None) -> None:
+        budget, kind, left_s = self.lab.budget, stage.partition("-")[0], self._left_s(launch)
+        title, why = _STAGES.get(kind, (kind.capitalize(), "it is one of those to compare"))
         status = Status(
             pid=os.getpid(),
             written_at=time.time(),
             launch=launch,
-            stage=stage,
-            trying=trial.config.label + (f" on {host}" if host else ""),
+            stage=title,
+            trying=config.label + (f" on {host}" if host else ""),
             why=why,
-            used_s=session.spent_s,
+            used_s=budget.spent_s,
             left_s=left_s or None,
-            budget_s=session.limits.budget_s,
-            leaders=leaders(session.samples, session.metric),
+            budget_s=budget.total_s,
+            leaders=leaders(list(self.lab.samples), self.lab.metric),
         )
-        write_private(self.folder / STATUS, to_json(status))
+        with self._lock:
+            write_private(self.folder / STATUS, to_json(status))
         outlook = f", about {clock(left_s)} left" if left_s else ""
         best = max((leader.gain or 1 for leader in status.leaders), default=1)
         lead = f" (best so far {best:.2f}x, unconfirmed)" if best > CLEAR_OF_ONE else ""
         place = f" on {host}" if host else ""
-        step = f"Launch {launch}{place}{outlook}. {stage}: {trial.config.label}{lead}"
-        self.progress(step, session.spent_s / (session.spent_s + left_s) if left_s else None)
+        step = f"Launch {launch}{place}{outlook}. {title}: {config.label}{lead}"
+        self.progress(step, budget.spent_s / (budget.spent_s + left_s) if left_s else None)
 
 
 def leaders(samples: list[Sample], metric: Metric) -> list[Leader]:

@@ -1,48 +1,35 @@
-"""One run from start to end: open its folder, let its strategy work, and write what it found."""
+"""A run that is ready to begin, and the lab that it is planned and measured in."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from mtptune.core.errors import MtptuneError
-from mtptune.core.files import write_private
 from mtptune.core.findings import Finding
-from mtptune.core.progress import Progress, silent
 from mtptune.launch.server.client import Client
 from mtptune.model.info import ModelInfo
-from mtptune.sweep.jobs.announcer import Announcer
 from mtptune.sweep.jobs.request import Request
+from mtptune.sweep.measure.budget import Prices
 from mtptune.sweep.measure.conversation import Texts
-from mtptune.sweep.measure.dispatcher import Hosts
-from mtptune.sweep.measure.identities import Identities
-from mtptune.sweep.measure.plan import Strategy
-from mtptune.sweep.measure.runner import ServerRunner
-from mtptune.sweep.measure.session import NotStoredError, Session
-from mtptune.sweep.quality.gate import CacheGate, loss_findings
-from mtptune.sweep.runs.draft_curve import curves
-from mtptune.sweep.runs.folder import HEADER, RESULT, Run, load_run, read_record, read_samples, to_json
-from mtptune.sweep.runs.header import METHOD, Header
-from mtptune.sweep.runs.result import Result
-from mtptune.sweep.runs.status import STATUS
-from mtptune.sweep.runs.store import open_store
-from mtptune.sweep.runs.tables import write_tables
+from mtptune.sweep.measure.hosts import Hosts
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.ledger import Ledger
+from mtptune.sweep.measure.pass_timing import SIZES, timing_passes_s
+from mtptune.sweep.measure.plan import Step, Strategy
+from mtptune.sweep.measure.runner import Runner
+from mtptune.sweep.quality.gate import CacheGate
+from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.stages import Stages, StagesFile
 from mtptune.sweep.samples.objective import Metric
-from mtptune.sweep.samples.sample import Sample
-from mtptune.sweep.steps.caveats import caveats
-from mtptune.sweep.steps.noise_warnings import doubts
-from mtptune.sweep.steps.rereading import rereading
+from mtptune.sweep.workloads.prompt import CHARS_PER_TOKEN, Prompt
 from mtptune.sweep.workloads.prompt_sets import Workloads
+from mtptune.sweep.workloads.sampling import GREEDY
+
+# Rules of thumb, until the first answer is timed.
+PREFILL_OVER_DECODE = 6  # on a CPU
+LOAD_BYTES_PER_S = 1e9  # a guess for an SSD
+START_S = 2  # a guess
 
 MakeStrategy = Callable[[Header], Strategy]
-_NOT_FINAL = Finding(
-    "still-searching",
-    "note",
-    "This answer is confirmed, and the run was still looking for a better one when it wrote it.",
-    "If the run has stopped, the same command resumes it.",
-)
 
 
 @dataclass(frozen=True)
@@ -58,120 +45,40 @@ class Job:
     models: Sequence[ModelInfo] = ()  # it cannot be executed while one of them is remote
     gate: CacheGate | None = None
 
-    @property
-    def texts(self) -> Texts:
-        return Texts(self.request.tokens, self.sampling)
+    def texts(self, header: Header) -> Texts:
+        """Return what the run of this header sends."""
+        unasked = GREEDY if header.is_greedy_unasked else {}
+        return Texts(self.request.tokens, {**unasked, **self.sampling})
 
-
-def execute(job: Job, folder: Path, progress: Progress = silent, hosts: Hosts | None = None) -> Run:
-    """On this machine, unless `hosts` are given."""
-    earlier_budget_s = read_record(folder / HEADER, Header).budget_s if (folder / HEADER).is_file() else 0
-    with open_store(folder, job.header) as store:
-        if job.gate and store.header.cache_losses is None:
-            store.amend(cache_losses=job.gate.measure(folder, progress))
-        header, request = store.header, job.request
-        if store.earlier:
-            progress(f"Resuming: {len(store.earlier)} samples are already in {folder}", None)
-        if (
-            header.method != METHOD
-            and (ended := load_run(folder)).result
-            and _has_ended(ended, earlier_budget_s)
-        ):
-            write_tables(folder, ended.samples)
-            write_private(folder / RESULT, to_json(ended.result, indent=2))
-            return ended
-        identities = Identities(_fingerprints(header.engines), _fingerprints(header.models))
-        workloads = job.workloads_for(header)
-        session = Session(
-            hosts or ServerRunner(folder / "logs", job.texts, job.remote, identities),
-            request.first_workloads(workloads) if header.method == 1 else workloads,
+    def lab(self, header: Header, where: Runner | Hosts | None, ledger: Ledger, stages: Stages) -> Lab:
+        request, workloads = self.request, self.workloads_for(header)
+        metric, prices = (
             Metric(request.objective, request.tokens),
-            request.limits,
-            earlier=store.earlier,
-            append=store.append,
+            self._prices(workloads.prompts(0, fresh=False)),
         )
-        session.announce = Announcer(session, folder, progress)
+        return Lab(
+            where, workloads, metric, request.limits, ledger, stages, prices, header.profile.cpu.threads
+        )
 
-        def write(found: Result) -> Run:
-            samples, damage = read_samples(folder)
-            result = _completed(found, job, header, session, samples, hosts)
-            write_tables(folder, samples)
-            write_private(folder / RESULT, to_json(result, indent=2))
-            return Run(folder, header, samples, result, damage)
+    def plan(self, header: Header) -> list[Step]:
+        ledger = Ledger((), lambda _: None)
+        lab = self.lab(header, None, ledger, Stages(StagesFile(), ledger.samples, lambda _: None))
+        return list(self.strategy(header).plan(lab))
 
-        def publish(found: Result) -> None:
-            """What an earlier budget proved stays until the run ends."""
-            if not session.only_replays and not (folder / RESULT).exists():
-                write(
-                    found.model_copy(update={"is_final": False, "findings": [*session.findings, _NOT_FINAL]})
-                )
-
-        session.publish = publish
-        try:
-            found = _conclusion(job.strategy, header, session)
-        except BaseException:
-            with suppress(MtptuneError):  # the disk may be full, and that error is the one to show
-                write_tables(folder, read_samples(folder)[0])
-            raise
-        finally:
-            with suppress(OSError):
-                (folder / STATUS).unlink()
-        return write(found)
-
-
-def _has_ended(run: Run, earlier_budget_s: float) -> bool:
-    """Whether its result is final, covers every sample, and has not been given more time since."""
-    assert run.header and run.result
-    is_current = math.isclose(run.result.seconds, sum(sample.seconds for sample in run.samples), abs_tol=0.1)
-    return run.result.is_final and is_current and run.header.budget_s <= earlier_budget_s
-
-
-def _completed(
-    found: Result, job: Job, header: Header, session: Session, samples: list[Sample], hosts: Hosts | None
-) -> Result:
-    findings = [
-        *job.findings,
-        *found.findings,
-        *(hosts.findings if hosts else ()),
-        *caveats(found, session, job.request.prompt_file),
-        *rereading(samples, found, header),
-        *loss_findings(header, found.best),
-        *doubts(samples, header.profile.cpu.threads),
-    ]
-    return found.model_copy(
-        update={
-            "kind": job.header.kind,
-            "objective": job.request.objective,
-            "speculation": curves(samples, found.surface),
-            "cache_losses": header.cache_losses or [],
-            "launches": 0 if job.remote else len({sample.launch for sample in samples} - {None}),
-            "seconds": round(sum(sample.seconds for sample in samples), 1),
-            "findings": list(dict.fromkeys(findings)),
-        }
-    )
-
-
-def _fingerprints(files: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    return {str(file.get("path")): str(file.get("fingerprint")) for file in files}
-
-
-def _conclusion(strategy: MakeStrategy, header: Header, session: Session) -> Result:
-    """What each earlier budget concluded is replayed first, so that a larger one cannot end with less."""
-
-    def within(budget_s: float) -> Result:
-        session.raise_budget(budget_s)
-        found = strategy(header).run(session)
-        return found.model_copy(update={"findings": session.findings})
-
-    proved = None
-    session.only_replays = True
-    for budget_s in header.earlier_budgets_s:
-        with suppress(NotStoredError, MtptuneError):
-            if (earlier := within(budget_s)).best.verdict == "faster":
-                proved = earlier
-    session.only_replays = False
-    last = within(header.budget_s)
-    if proved is None or last.best.verdict == "faster":
-        return last
-    # A longer look at the same winner may take the verdict back; a new rival's failure does not.
-    return last if proved.best.config in [entry.config for entry in last.comparisons] else proved
+    def _prices(self, prompts: Sequence[Prompt]) -> Prices | None:
+        if not (self.estimated_tps and prompts):
+            return None
+        drawn_token_s = 1 / self.estimated_tps
+        read_token_s = drawn_token_s / PREFILL_OVER_DECODE
+        # Each history is read once, and of a session its last request.
+        chars = sum({prompt.session or prompt.id: prompt.chars for prompt in prompts}.values())
+        filled = sum({prompt.history: prompt.depth or 0 for prompt in prompts}.values())
+        load_s = START_S + self.header.models[0]["size_bytes"] / LOAD_BYTES_PER_S
+        return Prices(
+            start_s=self.request.limits.pause_s + load_s + filled * read_token_s,
+            prompt_s=chars / CHARS_PER_TOKEN / len(prompts) * read_token_s,
+            read_token_s=read_token_s,
+            drawn_token_s=drawn_token_s,
+            answer_tokens=self.request.tokens,
+            passes_s=timing_passes_s(len(SIZES) * drawn_token_s + sum(SIZES) * read_token_s),
+        )

@@ -26,7 +26,7 @@ from mtptune.launch.server.client import Client
 from mtptune.model.chat_template import can_think, takes_tools
 from mtptune.model.info import ModelInfo
 from mtptune.sweep.jobs.host_setup import Machine, this_machine
-from mtptune.sweep.jobs.job import Job, MakeStrategy
+from mtptune.sweep.jobs.job import PREFILL_OVER_DECODE, Job, MakeStrategy
 from mtptune.sweep.jobs.request import Audience, Request
 from mtptune.sweep.measure.config import Config, as_typed
 from mtptune.sweep.runs.header import METHOD, Header
@@ -39,7 +39,6 @@ from mtptune.sweep.workloads.prompt_sets import Workloads
 from mtptune.sweep.workloads.sampling import sampling_value
 
 ENOUGH_PROMPTS = 20  # ten for confirmation, where Student's t is near its limit
-PREFILL_OVER_DECODE = 6  # a rule of thumb for a CPU
 FILLS_A_RUN = 40  # times that a budget should pay for reading one recorded session; a guess
 LABEL_CHARS = 60  # what a table cell shows
 
@@ -154,7 +153,7 @@ def audience_of(commands: Sequence[Typed]) -> Audience:
 
 
 def _command_sampling(typed: Sequence[Typed]) -> dict[str, Any]:
-    """Requests are greedy unless the first command says otherwise. Its other sampling flags apply anyway."""
+    """Every rival is sent the first command's temperature. Its other sampling flags they inherit."""
     temperature = typed[0].temperature if typed else None
     return {"temperature": sampling_value("temperature", temperature)} if temperature else {}
 
@@ -166,9 +165,12 @@ def subject_of(commands: Sequence[Typed]) -> Subject:
 
 
 def prepare_bench(commands: Sequence[Typed], request: Request, rounds: int) -> Job:
-    configs = [as_typed(commands[0], BASELINE, "command 1")]
+    machine = this_machine(request)
+    configs = [as_typed(commands[0], BASELINE, "command 1", machine.profile)]
     for number, typed in enumerate(commands[1:], 2):
-        configs.append(as_typed(typed, f"command-{number}", _label(number, typed, commands[0])))
+        configs.append(
+            as_typed(typed, f"command-{number}", _label(number, typed, commands[0]), machine.profile)
+        )
     asked = {"commands": [str(typed.command) for typed in commands], "rounds": rounds}
     subject = subject_of(commands)
     return make_job(
@@ -176,7 +178,7 @@ def prepare_bench(commands: Sequence[Typed], request: Request, rounds: int) -> J
         request,
         asked,
         subject,
-        this_machine(request),
+        machine,
         audience_of(commands),
         lambda _: Compare(configs, rounds),
     )

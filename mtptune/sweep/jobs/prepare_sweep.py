@@ -30,14 +30,13 @@ from mtptune.sweep.measure.config import as_typed
 from mtptune.sweep.measure.plan import Strategy
 from mtptune.sweep.quality.gate import USUAL_TYPES, CacheGate, Pairs, cache_pairs, passing
 from mtptune.sweep.quality.text import quality_text
-from mtptune.sweep.runs.header import METHOD, Header
+from mtptune.sweep.runs.header import Header
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.samples.sample import BASELINE
 from mtptune.sweep.steps.caveats import cost_of_slots
 from mtptune.sweep.steps.seeds import seeds
 from mtptune.sweep.steps.space import Space
 from mtptune.sweep.strategies import drafter_placement
-from mtptune.sweep.strategies.carried_over import CarriedOver
 from mtptune.sweep.strategies.grid import Grid
 from mtptune.sweep.strategies.search.strategy import Search
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
@@ -63,24 +62,18 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
 
     pairs = cache_pairs(options.cache_types or USUAL_TYPES * (options.max_kld is not None))
 
-    def space_on(profile: Profile, allowed: Pairs = pairs, *, adds_jinja: bool = True) -> Space:
+    def space_on(profile: Profile, allowed: Pairs = pairs) -> Space:
         machine = capped(profile, request.limits.vram_mib, request.limits.ram_mib)
-        return _space(site, machine, fixed, allowed, request, adds_jinja=adds_jinja)
+        return _space(site, machine, fixed, allowed, request)
 
     def planned_for(header: Header) -> Strategy:
         allowed = pairs if header.cache_losses is None else passing(pairs, header.cache_losses)
-        if header.method == METHOD:
-            is_first = header.profile == here and header.cache_losses is None
-            return strategy(first if is_first else space_on(header.profile, allowed))
-        space = space_on(header.profile, allowed, adds_jinja=header.method > 1)
-        if options.kind == "drafter" or header.earlier_budgets_s:
-            return strategy(space)
-        return CarriedOver(space, strategy(space), options.allows_loss)
+        is_first = header.profile == here and header.cache_losses is None
+        return strategy(first if is_first else space_on(header.profile, allowed))
 
     first = space_on(here)
     request.check_room(first.context_tokens)
     _check_runnable(first)
-    strategy(first).plan()  # refuses what it cannot do
     asked = {
         "set": fixed.given(),
         "baseline": str(typed.command) if typed else None,
@@ -105,6 +98,7 @@ def prepare_sweep(options: SweepOptions, request: Request, site: Site | None = N
     job = make_job(
         options.kind, request, asked, subject, site.machine, audience, planned_for, findings, usual
     )
+    job.plan(job.header)  # refuses what it cannot do
     header = job.header.model_copy(update={"has_found_drafts": site.has_found_drafts})
     if options.max_kld is None:
         return replace(job, header=header)
@@ -127,8 +121,6 @@ def _space(
     fixed: Settings,
     pairs: Pairs,
     request: Request,
-    *,
-    adds_jinja: bool,
 ) -> Space:
     space = partial(
         Space,
@@ -137,7 +129,6 @@ def _space(
         profile,
         site.engines,
         fixed,
-        adds_jinja=adds_jinja,
         inherited=site.machine.environment,
         cache_pairs=pairs,
         wanted_context=request.wanted_context,
@@ -148,10 +139,10 @@ def _space(
         space = partial(
             space, starting={n: v for n, v in typed.settings.given().items() if TABLE[n].is_about_reuse}
         )
-    if adds_jinja and fixed.jinja is None and needs_jinja(Candidate(typed.setup(), typed.settings)):
+    if fixed.jinja is None and needs_jinja(Candidate(typed.setup(), typed.settings)):
         typed = replace(typed, command=replace(typed.command, args=(*typed.command.args, "--jinja")))
     pinning = read_settings(typed.command, typed.engine.caps).prefix
-    return space(as_typed(typed, BASELINE, "your baseline"), typed.command.env, pinning)
+    return space(as_typed(typed, BASELINE, "your baseline", profile), typed.command.env, pinning)
 
 
 def _inherited(typed: Typed, objective: Objective = Objective.DECODE) -> Settings:

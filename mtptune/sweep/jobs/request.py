@@ -11,7 +11,7 @@ from typing import Any
 
 from mtptune.core.errors import InputError
 from mtptune.core.findings import Finding
-from mtptune.sweep.measure.session import Limits
+from mtptune.sweep.measure.budget import Limits
 from mtptune.sweep.runs.header import Header
 from mtptune.sweep.samples.objective import Objective
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS
@@ -20,7 +20,6 @@ from mtptune.sweep.workloads.depths import LEAST_PROMPT_TOKENS, ROOM_TOKENS, AtD
 from mtptune.sweep.workloads.prompt import AGENT, CHARS_PER_TOKEN, Prompt
 from mtptune.sweep.workloads.prompt_files.reading import PromptFile, read_prompts
 from mtptune.sweep.workloads.prompt_sets import (
-    REASONING,
     TURNS,
     BuiltIn,
     Own,
@@ -112,12 +111,6 @@ class Request:
         )
         turn_chars = max(SHORTEST_TURN_CHARS, min(LONGEST_TURN_CHARS, depth, int(room_chars)))
         return SessionShape(depth, turn_chars, audience.has_tools, self.objective == Objective.TURN)
-
-    def first_workloads(self, today: Workloads) -> Workloads:
-        """What a run of method 1 was asking, in place of `today`."""
-        if self.own_prompts:
-            return Own(self.own_prompts, split=today.holds_out, in_file_order=True)
-        return BuiltIn(tuple(name for name in today.names if name != REASONING))
 
     @property
     def wanted_context(self) -> int:

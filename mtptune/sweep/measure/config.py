@@ -1,10 +1,11 @@
-"""One command that can be measured, and one launch of it."""
+"""What is compared: a command, as its user would run it."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from mtptune.check.user_command import Typed
 from mtptune.core.units import shown
+from mtptune.flags.candidate import Candidate
 from mtptune.flags.cards import VRAM_RESERVE_MIB
 from mtptune.flags.commands.argv import split_flags
 from mtptune.flags.commands.command import Command
@@ -12,8 +13,9 @@ from mtptune.flags.tables.catalogue import role_of
 from mtptune.flags.tables.settings import Settings
 from mtptune.launch.builds.engine import Engine
 from mtptune.model.chat_template import takes_tools
-from mtptune.sweep.samples.sample import Sample, Trace
-from mtptune.sweep.workloads.prompt import Prompt
+from mtptune.probe.profile import Profile
+from mtptune.sweep.measure.footprint import Footprint, footprint_of
+from mtptune.sweep.samples.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class Config:
     has_tools: bool = field(default=False, compare=False)  # its model's template takes them
     # What its placement leaves free on a card by the estimate, and so what a variation of it is to leave.
     reserve_mib: float = field(default=VRAM_RESERVE_MIB, compare=False)
+    footprint: Footprint | None = field(default=None, compare=False)  # None: it needs the machine to itself
+
+    @property
+    def remembers(self) -> bool:
+        """Return whether it may be quicker on a prompt that it has seen."""
+        has_other_drafting = any(role_of(word) == "drafting" for word in self.settings.extra)
+        return has_other_drafting or any(kind.remembers for kind in self.settings.drafters)
 
     @property
     def engine_name(self) -> str:
@@ -49,35 +58,17 @@ class Config:
         )
 
 
-def as_typed(typed: Typed, name: str, label: str) -> Config:
-    model, tools = str(typed.model.path), takes_tools(typed.model.chat_template)
-    return Config(name, label, typed.engine, typed.command, typed.settings, model, has_tools=tools)
-
-
-@dataclass(frozen=True)
-class Ask:
-    config: Config
-    prompt: Prompt
-    max_tokens: int | None = None  # if not the run's
-    records: bool = False  # keep the answer's tokens
-    times_passes: bool = False  # afterwards
-    # A further recording: made only if the server gives tokens, and the trial has taken less than this.
-    until_s: float | None = None
-    recorded: Trace | None = field(default=None, compare=False)  # instead of answering, guess at this answer
-
-
-@dataclass(frozen=True)
-class Trial:
-    stage: str
-    round: int
-    config: Config
-    asks: tuple[Ask, ...]
-    concurrency: int = 1
-    checks_chat: bool = False
-
-    @property
-    def key(self) -> str:
-        return f"{self.stage}/{self.round}/{self.config.id}"
+def as_typed(typed: Typed, name: str, label: str, machine: Profile) -> Config:
+    return Config(
+        name,
+        label,
+        typed.engine,
+        typed.command,
+        typed.settings,
+        str(typed.model.path),
+        has_tools=takes_tools(typed.model.chat_template),
+        footprint=footprint_of(Candidate(typed.setup(machine), typed.settings)),
+    )
 
 
 def differences(settings: Settings, other: Settings) -> dict[str, Any]:

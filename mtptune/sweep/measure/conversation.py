@@ -21,7 +21,7 @@ SEED = 1  # any fixed one will do
 FIT_TRIES = 4  # each leaves about a tenth of the error
 DEPTH_SLACK = 0.02  # of a depth, by which its history may be too long
 _GO_ON = asking("Go on.")
-_SIDE_REQUEST = asking("Give a title of five words to a conversation about fixing a failing test.")
+_SIDE_REQUEST = "Give a title of five words to the conversation {}, which is about fixing a failing test."
 
 Tokenized = dict[tuple[str, str], Rendered]  # by model and prompt
 
@@ -46,7 +46,11 @@ class Conversation:
     _held: Prompt | None = None  # the last request of which the cache should hold something
 
     def sampling(self, prompt: Prompt) -> dict[str, Any]:
-        return {"seed": SEED, **GREEDY, **self.texts.sampling, **prompt.sampling}
+        """What neither the request nor the run sets is left to the server, as in use."""
+        return {"seed": SEED, **self.texts.sampling, **prompt.sampling}
+
+    def is_greedy(self, prompt: Prompt) -> bool:
+        return bool(self.sampling(prompt).get("temperature", 1) <= 0)
 
     def rendered(self, prompt: Prompt) -> Rendered:
         if (key := (self.config.model, prompt.id)) not in self.texts.tokenized:
@@ -68,7 +72,9 @@ class Conversation:
             else:
                 self._fill(opening, prompt)
         if prompt.is_interrupted:
-            self.client.converse({"messages": _SIDE_REQUEST}, max_tokens=1, stall_s=self.stall_s(0))
+            # Each is new: with a recurrent model, llama.cpp 9222 aborts on one that its cache holds whole.
+            side = {"messages": asking(_SIDE_REQUEST.format(prompt.id))}
+            self.client.converse(side, max_tokens=1, stall_s=self.stall_s(0))
         earlier, now = self.rendered(opening).tokens, self.rendered(prompt).tokens
         return {"earlier_tokens": len(earlier), "shared_tokens": _shared(earlier, now)}
 
@@ -89,8 +95,8 @@ class Conversation:
             self.client, tokens, max_tokens=max_tokens, reuses_cache=prompt.reuses_cache, **options
         )
 
-    def send(self, prompt: Prompt, max_tokens: int) -> Completion:
-        request = {**self.sampling(prompt), **_options(prompt), "messages": self._messages(prompt)}
+    def send(self, prompt: Prompt, max_tokens: int, fields: Mapping[str, Any] = {}) -> Completion:
+        request = {**self.sampling(prompt), **_options(prompt), **fields, "messages": self._messages(prompt)}
         if not prompt.session:  # a session leaves that to the server, as its client does
             request["cache_prompt"] = prompt.reuses_cache
         stall_s = self.stall_s(len(self.rendered(prompt).tokens))

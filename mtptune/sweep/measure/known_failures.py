@@ -1,51 +1,48 @@
 """Learning from a failure, so that no launch is spent on settings that must fail the same way."""
 
 import math
-from dataclasses import dataclass, field
 
 from mtptune.flags.tables.settings import TABLE, Settings, needing
 from mtptune.sweep.measure.config import Config, describe, differences
-from mtptune.sweep.samples.sample import CONTEXT, Sample
+from mtptune.sweep.measure.ledger import Ledger
+from mtptune.sweep.samples.sample import BASELINE, CONTEXT, DEPTH, Sample
 
+_LONG = (CONTEXT, DEPTH)  # the stages that send a long prompt
 MEMORY_REASONS = ("out_of_memory", "over_cap")
 # A lost request or a full context says nothing about the settings.
 _FAULTS = ("load_hang", "request_hang", "crash", "garbage", "diverged", "rejected_flag", "load_error")
 
 
-@dataclass
-class Lessons:
-    worked: dict[Config, None] = field(default_factory=dict)  # ordered, so that a resumed run decides alike
-    failed: dict[Config, Sample] = field(default_factory=dict)
+def why_hopeless(config: Config, stage: str, ledger: Ledger) -> str | None:
+    """Having answered short prompts is no defence against what a long one has shown."""
+    has_worked = any(sample.status == "ok" for sample in ledger.of(config))
+    for failure in list(ledger.failures.values()):
+        if failure.status != "failed" or failure.config == config.id or not _same_ground(config, failure):
+            continue
+        if has_worked and not (stage == CONTEXT and failure.stage in _LONG):
+            continue
+        failed = Settings.from_values(failure.settings)
+        if failure.reason in MEMORY_REASONS and _needs_as_much(config.settings, failed, failure):
+            memory = "VRAM" if lacked_vram(failure) else "memory"
+            return f"It needs at least as much {memory} as '{failure.label}', which did not fit."
+        if failure.reason in _FAULTS and (blamed := _blame(config, failure, ledger)) and _has(config, blamed):
+            return f"It shares {describe(blamed)} with '{failure.label}', which failed ({failure.reason})."
+    return None
 
-    def learn(self, config: Config, sample: Sample) -> None:
-        if sample.status == "failed":
-            self.failed.setdefault(config, sample)
-            self.worked.pop(config, None)
-        elif sample.status == "ok" and config not in self.failed:
-            self.worked[config] = None
 
-    def why_hopeless(self, config: Config, stage: str) -> str | None:
-        """Having answered short prompts is no defence against what a long one has shown."""
-        if config in self.worked and stage != CONTEXT:
-            return None
-        for failed, sample in self.failed.items():
-            if not _same_ground(config, failed) or (config in self.worked and sample.stage != CONTEXT):
-                continue
-            if sample.reason in MEMORY_REASONS and _needs_as_much(config.settings, failed.settings, sample):
-                memory = "VRAM" if lacked_vram(sample) else "memory"
-                return f"It needs at least as much {memory} as '{failed.label}', which did not fit."
-            if sample.reason in _FAULTS and (blamed := self._blame(failed, sample)) and _has(config, blamed):
-                return f"It shares {describe(blamed)} with '{failed.label}', which failed ({sample.reason})."
-        return None
-
-    def _blame(self, failed: Config, sample: Sample) -> dict[str, object] | None:
-        """What sets the failed configuration apart from the most similar one that works."""
-        if sample.stage == CONTEXT:
-            # No other has had a long prompt, and each takes minutes. The drafter is the likeliest cause.
-            return {"spec": failed.settings.spec} if failed.settings.stages else None
-        working = [config for config in self.worked if _same_ground(config, failed)]
-        gaps = (differences(failed.settings, config.settings) for config in working)
-        return min(gaps, key=len, default=None)
+def _blame(config: Config, failure: Sample, ledger: Ledger) -> dict[str, object] | None:
+    """Return what sets the failed configuration apart from the most similar one that works."""
+    failed = Settings.from_values(failure.settings)
+    if failure.stage in _LONG:
+        # No other has had a long prompt, and each takes minutes. The drafter is the likeliest cause.
+        return {"spec": failed.spec} if failed.stages else None
+    working = {
+        sample.config: sample
+        for sample in list(ledger.samples)
+        if sample.status == "ok" and sample.config not in ledger.failures and _same_ground(config, sample)
+    }
+    gaps = (differences(failed, Settings.from_values(sample.settings)) for sample in working.values())
+    return min(gaps, key=len, default=None)
 
 
 def lacked_vram(sample: Sample) -> bool:
@@ -53,11 +50,14 @@ def lacked_vram(sample: Sample) -> bool:
     return sample.reason in (*MEMORY_REASONS, "ruled_out") and "VRAM" in (sample.cause or "")
 
 
-def _same_ground(one: Config, other: Config) -> bool:
-    """Settings tell the whole difference only on one build and model, behind one kind of prefix."""
-    if not (one.command and other.command and one.under_test and other.command.env == one.command.env):
+def _same_ground(config: Config, sample: Sample) -> bool:
+    """Settings tell the whole difference only between commands made from them, on one build and model."""
+    if not (config.command and config.under_test) or sample.config == BASELINE:
         return False
-    return one.engine_name == other.engine_name and one.model == other.model
+    return (config.engine_name, config.command.env) == (
+        sample.engine,
+        sample.env,
+    ) and config.model in sample.argv
 
 
 def _has(config: Config, values: dict[str, object]) -> bool:

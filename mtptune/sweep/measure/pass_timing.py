@@ -54,3 +54,8 @@ def time_passes(
             if answer and answer.prompt_tokens == size and answer.prefill_ms > 0:
                 times[size].append(answer.prefill_ms)
     return {size: median(times[size]) for size in SIZES} if len(times) == len(SIZES) else None
+
+
+def timing_passes_s(once_s: float) -> float:
+    """Return what `time_passes` takes, where one pass of each size takes `once_s`."""
+    return min(MOST_ROUNDS * once_s, max(FEWEST_ROUNDS * once_s, ENOUGH_S))

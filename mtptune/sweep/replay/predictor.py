@@ -208,7 +208,7 @@ class Predictor:
         steps, prefills = known(drafter.guessed, "decode_tps"), known(drafter.guessed, "prefill_tps")
         step = median(plain_tps) / median(steps) if plain_tps and steps else ASSUMED_STEP
         per_token = median(steps) / max(prefills) if steps and prefills else None  # in steps
-        # A real launch's log tells the drafter's share of the time, which that launch's luck does not touch.
+        # A real launch's log tells the drafter's share of the time, whatever that launch's speed.
         shares = []
         for own in grouped((s for s in drafter.launched if s.draft_ms), attrgetter("config")).values():
             tallies = self.tallies(_NOTHING.model_copy(update=own[0].settings)) or []

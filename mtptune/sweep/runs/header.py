@@ -11,9 +11,8 @@ from mtptune.probe.profile import Profile
 from mtptune.sweep.runs.result import CacheLoss, Kind, Record
 from mtptune.sweep.samples.stored_command import storable_request
 
-# How a run chooses prompts and commands. It keeps the one that it began with.
-# 1: prompts in the file's order, no --jinja, and no workload for reasoning. 2: rivals have one slot.
-METHOD = 3
+# What a stored run's samples mean. 1: rivals had no --jinja. 2: they had one slot. 3: requests were greedy.
+METHOD = 4
 
 
 class Header(Record):
@@ -46,6 +45,10 @@ class Header(Record):
     def budget_s(self) -> float:
         return float(self.request.get("budget_s") or 0)
 
+    @property
+    def is_greedy_unasked(self) -> bool:
+        return self.method < 4
+
     def with_budget(self, budget_s: float) -> "Header":
         request, earlier = self.request | {"budget_s": budget_s}, [*self.earlier_budgets_s, self.budget_s]
         return self.model_copy(update={"request": request, "earlier_budgets_s": earlier})
@@ -58,7 +61,7 @@ class Header(Record):
             {"budget_s": stored.budget_s} if self.budget_s > stored.budget_s else {}
         )
         before = stored.request
-        if stored.method < METHOD and before.get("baseline"):
+        if stored.method < 3 and before.get("baseline"):
             # Rivals now take more from the baseline, and some of it as settings instead of `extra`.
             named = {name: value for name, value in before["set"].items() if name != "extra"}
             before, asked = before | {"set": named}, asked | {"set": {n: asked["set"].get(n) for n in named}}

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from mtptune.core.findings import Finding
 from mtptune.flags.commands.command import Command
+from mtptune.sweep.samples.estimate import Estimate
 from mtptune.sweep.samples.objective import Objective
-from mtptune.sweep.samples.stats import Estimate
 from mtptune.sweep.samples.stored_command import without_secrets
 
 Kind = Literal["search", "grid", "drafter", "bench", "ablate"]
@@ -179,8 +179,8 @@ class Unproved(Record):
     """A challenger that is probably faster than the baseline, which is still the recommendation."""
 
     config: str
-    rounds: int | None  # of a new comparison that should settle it; None where more rounds would not
-    seconds: float | None  # that those rounds may take
+    rounds: int | None  # blocks in all that should settle it; None where more blocks would not
+    seconds: float | None  # that the further blocks may take
 
 
 class Result(Record):
@@ -194,6 +194,9 @@ class Result(Record):
     baseline_by_depth: list[AtDepth] = []
     comparisons: list[Entry] = []  # everything that met the baseline on fresh launches
     unproved: Unproved | None = None
+    narrowed_by: Literal["time", "prompts"] | None = None  # more of which would narrow the main interval
+    as_fast_within: float | None = None  # the loss that an ablation has ruled out, prompt speed included
+    sampling: str | None = None  # how the timed answers were drawn, in words
     changes: list[Change] = []
     flags: list[FlagWorth] = []
     speculation: list[Curve] = []
@@ -205,6 +208,7 @@ class Result(Record):
     is_final: bool = True  # or the run was still looking for better when it wrote this
     launches: int = 0
     seconds: float = 0
+    budget_seconds: float | None = None
     findings: list[Finding] = []
 
     @property

@@ -23,11 +23,12 @@ from mtptune.sweep.runs.folder import (
     with_traces,
 )
 from mtptune.sweep.runs.header import Header
+from mtptune.sweep.runs.stages import STAGES, StagesFile
 from mtptune.sweep.runs.status import STATUS
 from mtptune.sweep.samples.sample import Sample
 
 LOCK = ".lock"
-_OUTPUTS = (SAMPLES, RESULT, "samples.csv", "summary.csv", "report.html")
+_OUTPUTS = (SAMPLES, RESULT, STAGES, "samples.csv", "summary.csv", "report.html")
 RUN_FILES = (
     *_OUTPUTS, HEADER, RECORDINGS, STATUS, LOCK, "logs", "logs/[0-9][0-9][0-9]*.log",
     "quality", "quality/reference.log", f"quality/{'[0-9a-f]' * 16}.*", "rechecks", "rechecks/[0-9]*-*/**/*",
@@ -41,6 +42,15 @@ class Store:
     header: Header
     earlier: list[Sample]
     damage: list[str]
+    is_raised: bool  # this command has raised the run's budget
+
+    @property
+    def stages(self) -> StagesFile:
+        path = self.folder / STAGES
+        return read_record(path, StagesFile) if path.exists() else StagesFile()
+
+    def save_stages(self, stages: StagesFile) -> None:
+        write_private(self.folder / STAGES, to_json(stages))
 
     def amend(self, **fields: object) -> None:
         self.header = self.header.model_copy(update=fields)
@@ -84,15 +94,16 @@ def open_store(folder: Path, header: Header) -> Iterator[Store]:
     try:
         if (folder / HEADER).exists():
             make_private(folder, RUN_FILES)  # it may have been copied, or begun by an earlier release
-        header = _settle_header(folder, header)
+        header, is_raised = _settle_header(folder, header)
         _drop_torn_tail(folder / SAMPLES)
         samples, damage = read_samples(folder)
-        yield Store(folder, header, with_traces(samples, folder), damage)
+        yield Store(folder, header, with_traces(samples, folder), damage, is_raised)
     finally:
         lock.release()
 
 
-def _settle_header(folder: Path, header: Header) -> Header:
+def _settle_header(folder: Path, header: Header) -> tuple[Header, bool]:
+    """Return the header to go on with, and whether its budget has just been raised."""
     if not (folder / HEADER).exists():
         if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
             raise InputError(
@@ -100,18 +111,18 @@ def _settle_header(folder: Path, header: Header) -> Header:
                 "Choose another folder with -o.",
             )
         write_private(folder / HEADER, to_json(header, indent=2))
-        return header
+        return header, False
     stored = read_record(folder / HEADER, Header)
     if changes := header.changes_since(stored):
         raise InputError(
             f"Cannot resume the run in {folder}: {'; '.join(changes)}.",
             "Repeat the original command, whose --budget may grow, or choose a new folder with -o.",
         )
-    if header.budget_s > stored.budget_s:
+    if is_raised := header.budget_s > stored.budget_s:
         stored = stored.with_budget(header.budget_s)
         write_private(folder / HEADER, to_json(stored, indent=2))
     # The stored profile, so that a change in free memory does not change the plan halfway.
-    return stored
+    return stored, is_raised
 
 
 def _drop_torn_tail(path: Path) -> None:

@@ -5,9 +5,10 @@ from statistics import fmean
 from typing import Any
 
 from mtptune.sweep.runs.result import Entry, gain_fields
+from mtptune.sweep.samples.estimate import Estimate
 from mtptune.sweep.samples.objective import Metric, Objective
 from mtptune.sweep.samples.sample import BASELINE, DEPTH, Sample, acceptance, known
-from mtptune.sweep.samples.stats import Estimate, Measure, level
+from mtptune.sweep.samples.stats import Measure, level
 
 
 def speed_fields(samples: list[Sample]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ _NESTED = {
     "by_position",
     "unmet",
     "text_start",
+    "greedy_starts",
+    "request_fields",
     "pass_ms",
     "trace",
     "refused_chats",

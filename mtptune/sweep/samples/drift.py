@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from mtptune.sweep.samples.stats import Estimate, t_value
+from mtptune.sweep.samples.estimate import t_value
 
 RISK = 0.02  # of a false alarm at each look, before the margin that a loss must also pass
 
@@ -16,10 +16,10 @@ class Drift:
 
     mean: float
     error: float
-    freedom: int
+    degrees_of_freedom: int
 
     def bounds(self, tail: float) -> tuple[float, float]:
-        half = t_value(self.freedom, tail) * self.error
+        half = t_value(self.degrees_of_freedom, tail) * self.error
         return math.exp(self.mean - half), math.exp(self.mean + half)
 
     def is_loss(self, least_share: float) -> bool:
@@ -36,13 +36,13 @@ def drift(moves: Mapping[int, Sequence[float]]) -> Drift | None:
 
     Least squares with a level for each set and one shift, so that how much the sets differ drops out.
     """
-    sets = [Estimate(tuple(logs)) for logs in moves.values() if logs]
-    freedom = sum(len(new.logs) for new in sets) - 1
-    if freedom < 1:
+    sets = [logs for logs in moves.values() if logs]
+    degrees_of_freedom = sum(map(len, sets)) - 1
+    if degrees_of_freedom < 1:
         return None
-    shifts = [new.mean for new in sets]
-    weights = [len(new.logs) / (len(new.logs) + 1) for new in sets]
+    shifts = list(map(fmean, sets))
+    weights = [len(logs) / (len(logs) + 1) for logs in sets]
     mean = fmean(shifts, weights)
-    squares = sum(new.squares for new in sets)
+    squares = sum((log - shift) ** 2 for logs, shift in zip(sets, shifts, strict=True) for log in logs)
     squares += sum(weight * (shift - mean) ** 2 for weight, shift in zip(weights, shifts, strict=True))
-    return Drift(mean, math.sqrt(squares / freedom / sum(weights)), freedom)
+    return Drift(mean, math.sqrt(squares / degrees_of_freedom / sum(weights)), degrees_of_freedom)

@@ -23,6 +23,7 @@ RECORD = "record"  # the baseline's first launch, whose answers are kept as toke
 GUESS = "guess"  # a drafter by itself, on those answers
 CONTROL = "control"  # the reason of an untimed answer that shows that the baseline still works
 SLEPT = "slept"
+DISTURBED = "disturbed"  # other programs took more CPU time than usual during the request
 REFUSALS = ("refused", "too_long")  # reasons that may be the prompt's fault
 _MISHAPS = (SLEPT, *get_args(Kind))
 
@@ -52,7 +53,7 @@ class Sample(BaseModel):
     label: str = ""
     stage: str = ""
     round: int = 0
-    trial: str = ""  # the launch as the strategy asked for it; a resumed trial spans two launches
+    trial: str = ""  # its block and configuration; after a failure or a stop, that takes another launch
     prompt: str | None = None
     concurrency: int = 1
     part: str | None = None  # what was timed: answer, reasoning or both
@@ -94,6 +95,8 @@ class Sample(BaseModel):
     pass_ms: dict[int, Positive] | None = None  # after this answer: the time of a pass, by its tokens
     trace: Trace | None = None
     text_start: str | None = None
+    greedy_starts: list[str] | None = None  # of the answers to three fixed questions, where requests sample
+    request_fields: dict[str, Any] | None = None  # that made another command's process stand in for `argv`
     refused_chats: dict[str, str] | None = None  # by kind of request; None where they were not tried
 
     _without_secrets = model_validator(mode="before")(without_secrets)
@@ -103,18 +106,22 @@ class Sample(BaseModel):
         """Whether this is an ordinary, valid timing of its configuration."""
         return self.status == "ok" and self.concurrency == 1 and self.stage not in (CONTEXT, DEPTH, GUESS)
 
+    @property
+    def block(self) -> str:
+        return self.trial.rpartition("/")[0] or f"{self.stage}/{self.round}"
+
     def is_in(self, part: str | None) -> bool:
         return part is None or part in slices(self.workload, self.at_depth)
 
     @property
     def is_mishap(self) -> bool:
-        """A failure that has not repeated while the baseline worked."""
+        """Whether this is a failure that has not repeated while the baseline worked."""
         return self.status == "void" and self.reason in _MISHAPS
 
     @property
     def is_unfit(self) -> bool:
         """An answer to a prompt that could not be timed."""
-        return self.status == "void" and not self.is_mishap and self.reason != CONTROL
+        return self.status == "void" and not self.is_mishap and self.reason not in (CONTROL, DISTURBED)
 
     @property
     def decode_ms(self) -> float | None:

@@ -9,7 +9,15 @@ STUCK_CHARS = 12  # a loop this short is one or two tokens
 EARLY_CHARS = 12  # about three tokens
 TEXT_KEPT_CHARS = 80  # enough to see where two answers part
 
+BUSY_CORE_PERCENT = 30  # of one core; every decode step waits for its slowest thread; a guess
+BUSY_MACHINE_SHARE = 0.05  # of all its threads; a guess
+
 Flaw = tuple[str, str]  # reason and cause
+
+
+def busy_percent(machine_threads: int | None) -> float:
+    """Return how much other load is enough to slow a server. 100 is one core."""
+    return max(BUSY_CORE_PERCENT, 100 * BUSY_MACHINE_SHARE * (machine_threads or 1))
 
 
 def flaw(answer: Completion, asked_tokens: int) -> Flaw | None:

@@ -1,12 +1,12 @@
 """What a reader must know beside a run's verdict: what was left untried, and what the winner costs."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mtptune.core.findings import Finding, Severity
 from mtptune.flags.predict.memory import estimate_memory
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.lab import Lab
 from mtptune.sweep.runs.output_findings import output_findings
 from mtptune.sweep.runs.result import Entry, Result
 from mtptune.sweep.samples.objective import Metric, Objective
@@ -14,28 +14,29 @@ from mtptune.sweep.samples.sample import CONTEXT, CONTROL, Sample, chat_refusals
 from mtptune.sweep.samples.stats import drafted_any, ratio
 from mtptune.sweep.steps.guard import MOST_LOSS, usual_turn_speed
 from mtptune.sweep.steps.space import Space
-from mtptune.sweep.workloads.prompt_sets import REASONING
+from mtptune.sweep.workloads.prompt import Prompt
+from mtptune.sweep.workloads.prompt_sets import REASONING, as_given
 
 SLOWER_START = 1.2  # a guess at what is felt
 NOTABLE_VRAM_MIB = 100  # less would hardly move a layer onto the card
 MOST_NAMED = 10  # prompts that were set aside
 
 
-def caveats(result: Result, session: Session, prompt_file: Path | None) -> list[Finding]:
+def caveats(result: Result, lab: Lab, prompt_file: Path | None, own: Sequence[Prompt]) -> list[Finding]:
     recommended = {
         entry.config: entry for entry in (*result.by_workload.values(), *result.by_depth, result.best)
     }.values()
-    found = [*_nothing_timed(result, session), *_set_aside(session, prompt_file), *_parts(session.samples)]
+    found = [*_nothing_timed(result, lab), *_set_aside(lab, prompt_file, own), *_parts(lab.samples)]
     for entry in recommended:
-        own = [sample for sample in session.samples if sample.config == entry.config]
-        of_entry = [*output_findings(entry, result.baseline), *_chats(entry, own), *_idle(entry, own)]
+        its = [sample for sample in lab.samples if sample.config == entry.config]
+        of_entry = [*output_findings(entry, result.baseline), *_chats(entry, its), *_idle(entry, its)]
         found += [finding.about(entry.config) for finding in of_entry]
-    of_winner = [*_slower_start(result), *_slower_turns(result, session), *_slower_deep(result)]
+    of_winner = [*_slower_start(result), *_slower_turns(result, lab), *_slower_deep(result)]
     return [*found, *(finding.about(result.best.config) for finding in of_winner)]
 
 
-def untried_speculation(session: Session, specs: Iterable[str | None]) -> list[Finding]:
-    tried = {kind for sample in session.samples for kind in str(sample.settings.get("spec")).split("+")}
+def untried_speculation(lab: Lab, specs: Iterable[str | None]) -> list[Finding]:
+    tried = {kind for sample in lab.samples for kind in str(sample.settings.get("spec")).split("+")}
     kinds = dict.fromkeys(kind for spec in specs for kind in (spec or "none").split("+") if kind != "none")
     if not (untried := [kind for kind in kinds if kind not in tried]):
         return []
@@ -44,19 +45,20 @@ def untried_speculation(session: Session, specs: Iterable[str | None]) -> list[F
     return [Finding("speculation-untried", "warning", message, fix)]
 
 
-def _nothing_timed(result: Result, session: Session) -> Iterator[Finding]:
-    own = [sample for sample in session.samples if sample.config == result.baseline.config]
-    if not any(sample.timed and session.metric(sample) for sample in own):
+def _nothing_timed(result: Result, lab: Lab) -> Iterator[Finding]:
+    own = [sample for sample in lab.samples if sample.config == result.baseline.config]
+    if not any(sample.timed and lab.metric(sample) for sample in own):
         causes = Counter(sample.cause for sample in own if sample.cause and sample.reason != CONTROL)
         why = causes.most_common(1)[0][0] if causes else "No answer gave the figure that the objective needs."
         message = f"Nothing could be compared, as no answer of the baseline could be timed. {why}"
         yield Finding("nothing-timed", "error", message, "Mend that, and start again with another -o.")
 
 
-def _set_aside(session: Session, prompt_file: Path | None) -> Iterator[Finding]:
-    aside = sorted(session.set_aside.values(), key=lambda pair: pair[0].line or 0)
-    for prompt, cause in aside[:MOST_NAMED]:
-        where = f"{prompt_file}, {prompt.place}" if prompt.place else f"The built-in prompt {prompt.id}"
+def _set_aside(lab: Lab, prompt_file: Path | None, own: Sequence[Prompt]) -> Iterator[Finding]:
+    causes = {as_given(name): cause for name, cause in lab.failures.refused_prompts().items()}
+    aside = [(f"{prompt_file}, {p.place or p.id}", causes.pop(p.id)) for p in own if p.id in causes]
+    aside += [(f"The built-in prompt {name}", cause) for name, cause in causes.items()]
+    for where, cause in aside[:MOST_NAMED]:
         yield Finding("prompt-set-aside", "warning", f"{where} was set aside. {cause}")
     if more := aside[MOST_NAMED:]:
         yield Finding(
@@ -108,16 +110,14 @@ def _slower_start(result: Result) -> list[Finding]:
     return [Finding("slower-first-token", "note", message, "--objective latency weighs both.")]
 
 
-def _slower_turns(result: Result, session: Session) -> Iterator[Finding]:
+def _slower_turns(result: Result, lab: Lab) -> Iterator[Finding]:
     """Measured where there were sessions, and else worked out from the two speeds."""
-    mine, theirs = (
-        [s for s in session.samples if s.config == e.config] for e in (result.best, result.baseline)
-    )
+    mine, theirs = ([s for s in lab.samples if s.config == e.config] for e in (result.best, result.baseline))
     has_sessions = any(sample.turn for sample in mine)
 
     def speed(sample: Sample) -> float | None:
         if has_sessions:
-            return Metric(Objective.TURN, session.metric.answer_tokens)(sample) if sample.turn else None
+            return Metric(Objective.TURN, lab.metric.answer_tokens)(sample) if sample.turn else None
         return None if sample.stage == CONTEXT else usual_turn_speed(sample)
 
     if (gain := ratio(mine, theirs, speed)) and gain.value < 1 - MOST_LOSS:

@@ -5,9 +5,10 @@ from dataclasses import replace
 from operator import attrgetter
 
 from mtptune.core.findings import Finding
-from mtptune.sweep.measure.config import Ask, Config, Trial
+from mtptune.sweep.measure.block import Block, asks_of
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.lab import Lab
 from mtptune.sweep.measure.plan import Step
-from mtptune.sweep.measure.session import Session
 from mtptune.sweep.runs.result import Crowd, gain_fields
 from mtptune.sweep.samples.stats import level, ratio
 from mtptune.sweep.steps.space import Space, engine_of
@@ -18,43 +19,39 @@ ROUNDS = 3  # a guess
 BUDGET_SHARE = 0.3  # the most that is held back for this; a guess
 
 
-def plan(crowds: Sequence[int]) -> list[Step]:
+def plan(lab: Lab, config: Config, crowds: Sequence[int]) -> list[Step]:
     tries = f"{', '.join(map(str, crowds))} at once, with and without speculation"
-    return [Step("concurrency", tries, 2 * ROUNDS * len(crowds))] if crowds else []
+    launches = 2 * ROUNDS * len(crowds)
+    return [Step(CONCURRENCY, tries, launches, launches * lab.launch_s(config))] if crowds else []
 
 
-def reserve_s(session: Session, crowds: Sequence[int]) -> float:
-    return min(2 * ROUNDS * len(crowds) * session.cost_s(), BUDGET_SHARE * session.limits.budget_s)
+def reserve_s(lab: Lab, config: Config, crowds: Sequence[int]) -> float:
+    return min(sum(step.seconds for step in plan(lab, config, crowds)), BUDGET_SHARE * lab.budget.total_s)
 
 
-def compare(session: Session, space: Space, ranked: Sequence[Config], crowds: Sequence[int]) -> list[Crowd]:
+def compare(lab: Lab, space: Space, ranked: Sequence[Config], crowds: Sequence[int]) -> list[Crowd]:
     """The best of `ranked` that speculates, against its twin that does not."""
     drafter = next((config for config in ranked if config.settings.stages), None)
     if crowds and drafter is None:
         message = "No kind of speculation ran, so there is no gain for concurrent requests to erase."
-        session.findings.append(Finding("concurrency-not-measured", "note", message))
-    return [_crowd(session, space, drafter, requests) for requests in crowds] if drafter else []
+        lab.findings.append(Finding("concurrency-not-measured", "note", message))
+    return [_crowd(lab, space, drafter, requests) for requests in crowds] if drafter else []
 
 
-def _crowd(session: Session, space: Space, drafter: Config, requests: int) -> Crowd:
+def _crowd(lab: Lab, space: Space, drafter: Config, requests: int) -> Crowd:
     stage = f"{CONCURRENCY}-{requests}"
     # Each request keeps the context it had alone.
     settings = drafter.settings.replace(slots=requests, ctx=space.context_tokens * requests)
     pair = [space.config(engine_of(drafter), one) for one in (settings, settings.replace(spec="none"))]
     for index in range(ROUNDS):
-        prompts = _prompts(session, stage, index, requests)
+        prompts = _prompts(lab, stage, index, requests)
         if len(prompts) < requests:
             lack = f"There are fewer than {requests} distinct prompts to send at once."
             return Crowd(requests=requests, verdict="failed", cause=lack)
-        heat = [
-            Trial(stage, index, config, tuple(Ask(config, prompt) for prompt in prompts), requests)
-            for config in pair[:: -1 if index % 2 else 1]
-        ]
-        session.expect([heat], until_s=session.limits.budget_s)
-        for trial in heat:
-            if not any(map(session.is_out, pair)):
-                session.run(trial)
-    drafted, plain = (session.of(config, stage) for config in pair)
+        if not any(map(lab.is_out, pair)):
+            order = reversed(pair) if index % 2 else pair
+            lab.run([Block(stage, index, dict.fromkeys(order, asks_of(prompts)), concurrency=requests)])
+    drafted, plain = (lab.of(config, stage) for config in pair)
     speed = attrgetter("decode_tps")
     gain = ratio(drafted, plain, speed)
     with_tps, without_tps = (level(samples, speed) for samples in (drafted, plain))
@@ -69,12 +66,12 @@ def _crowd(session: Session, space: Space, drafter: Config, requests: int) -> Cr
     )
 
 
-def _prompts(session: Session, stage: str, index: int, requests: int) -> list[Prompt]:
+def _prompts(lab: Lab, stage: str, index: int, requests: int) -> list[Prompt]:
     """Whole batches of distinct prompts, with every workload in them."""
-    one_set = len(session.prompts(stage, index * requests))
+    one_set = len(lab.dealer.usual)
     wanted = -(-one_set // requests) * requests
     sets = range(index * requests, index * requests + -(-wanted // one_set))
-    distinct = list(dict.fromkeys(prompt for number in sets for prompt in session.prompts(stage, number)))
+    distinct = list(dict.fromkeys(prompt for number in sets for prompt in lab.dealer.prompts(stage, number)))
     distinct = [
         replace(p, id=f"{p.id}-cold", depth=None, session=None, before=()) if p.reuses_cache else p
         for p in distinct

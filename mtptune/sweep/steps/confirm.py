@@ -1,210 +1,126 @@
-"""The last word: fresh launches on fresh prompts, for a number of rounds that is fixed beforehand.
+"""The last word: new launches on new prompts.
 
 The best of many noisy trials looks better than it is, and stopping as soon as a result looks good would
-flatter it again. So nothing measured in a search counts here.
+flatter it again. So a confirmation ends after a fixed number of blocks, or once its interval is narrow
+enough, which does not depend on where the interval lies (Chow and Robbins, Annals of Mathematical
+Statistics, 1965).
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count, islice
+from operator import attrgetter
 
 from mtptune.core.findings import Finding
-from mtptune.sweep.measure.config import Config, differ_in_drafting_alone
-from mtptune.sweep.measure.session import Session
-from mtptune.sweep.runs.result import AtDepth, Entry, Gain, Unproved, gain_fields
-from mtptune.sweep.runs.summary import entry
-from mtptune.sweep.samples.sample import CONFIRM, DEPTH, Sample, depth_slice
-from mtptune.sweep.samples.stats import (
-    LIKELY_TAIL,
-    TAIL,
-    Estimate,
-    drafted_any,
-    gain_on_new_prompts,
-    prompt_spread,
+from mtptune.sweep.measure.block import Block, asks_of
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.samples.sample import CONFIRM, DEPTH, REFUSALS, grouped
+from mtptune.sweep.steps.confirmation import (
+    EVERY_WORKLOAD,
+    Confirmation,
+    sets_per_block,
+    usual_block,
+    within,
 )
-from mtptune.sweep.steps.guard import Slowdown, slowdowns
+from mtptune.sweep.workloads.depths import deepened
+from mtptune.sweep.workloads.prompt import Prompt
+from mtptune.sweep.workloads.prompt_sets import BuiltIn
 
-FEWEST_ROUNDS = 2  # one round gives no interval
-# With no overall winner, each workload is one more chance of a false claim, so they share this risk.
-WORKLOAD_RISK = 0.01
-SELECTION_BIAS = 0.03  # by about this much, the best of a search looks better than it is; a guess
-
-LOAD_SHARE = 0.4  # of the time of a launch, which fewer prompts do not shorten; a guess
-EVERY_WORKLOAD: tuple[str, ...] = ()
-Rivals = Mapping[Config, Sequence[str]]  # with the workloads that each is to answer
-
-
-@dataclass(frozen=True)
-class Confirmation:
-    session: Session
-    stage: str
-    baseline: Config
-    rivals: Rivals
-
-    def samples(self, config: Config, workload: str | None = None) -> list[Sample]:
-        return [s for s in self.session.of(config, self.stage) if s.is_in(workload)]
-
-    def gain(
-        self, config: Config, workload: str | None = None, over: Config | None = None
-    ) -> Estimate | None:
-        other, metric = over or self.baseline, self.session.metric
-        # The search's prompts are no evidence of the gain, but they are of how much prompts differ.
-        spread = prompt_spread(self.session.of(config), self.session.of(other), metric, workload)
-        return gain_on_new_prompts(self.samples(config, workload), self.samples(other), metric, spread)
-
-    def does_the_same(self, config: Config, other: Config, workload: str | None) -> bool:
-        """They differ in speculation alone, and neither drafted: any gain between them is luck."""
-        drafted = any(drafted_any(self.samples(one, workload)) for one in (config, other))
-        return not drafted and differ_in_drafting_alone(config, other)
-
-    def entry(self, config: Config, workload: str | None = None) -> Entry:
-        earlier = [s for s in self.session.of(config) if s.is_in(workload)]
-        samples = self.samples(config, workload) or earlier or [config.sample(status="void")]
-        described = entry(samples, self.gain(config, workload), is_baseline=config == self.baseline)
-        if self.session.is_out(config):
-            return described.model_copy(update={"verdict": "failed"})
-        if workload is not None or config == self.baseline:
-            return described
-        gains = {name: self.gain(config, name) for name in self.session.workloads.names}
-        parts = {name: Gain(**gain_fields(gain)) for name, gain in gains.items() if gain}
-        return described.model_copy(update={"gain_by_workload": parts})
-
-    def losses(self, config: Config, workload: str | None = None) -> list[Slowdown]:
-        """Return where it is slower than the user accepts, the worst first."""
-        return slowdowns(self.session, config, self.baseline, self.stage, workload)
-
-    def best(self, workload: str | None = None) -> Config:
-        """For the mix, or for a workload, where the mix's winner stays unless it is shown to be beaten."""
-        holder = self.baseline if workload is None else self.best()
-        contest = [
-            config
-            for config, only in {self.baseline: EVERY_WORKLOAD, **self.rivals}.items()
-            if config != holder
-            and not self.session.is_out(config)
-            and (not only or workload in only)
-            and not self.losses(config, workload)
-        ]
-        tail = TAIL / max(1, len(contest))
-        if workload is not None and holder == self.baseline:
-            tail = (
-                WORKLOAD_RISK
-                / (len(self.session.workloads.names) + len(self.session.depths))
-                / max(1, len(contest))
-            )
-        gains = {config: self.gain(config, workload, over=holder) for config in contest}
-        faster = {
-            config: gain.mean
-            for config, gain in gains.items()
-            if gain and gain.verdict(tail) == "faster" and not self.does_the_same(config, holder, workload)
-        }
-        return max(faster, key=lambda config: faster[config], default=holder)
-
-    def unproved(self) -> Unproved | None:
-        """Return the rival that would probably have won with more rounds, if none has."""
-        if self.best() != self.baseline:
-            return None
-        likely = {
-            config: gain
-            for config, only in self.rivals.items()
-            if not only
-            and (gain := self.gain(config))
-            and is_likely(gain)
-            and not self.session.is_out(config)
-            and not self.losses(config)
-            and not self.does_the_same(config, self.baseline, None)
-        }
-        if not likely:
-            return None
-        leader = max(likely, key=lambda config: likely[config].mean)
-        rounds = likely[leader].rounds_to_prove()
-        round_s = round_cost_s(self.session, self.baseline, {leader: EVERY_WORKLOAD})
-        return Unproved(config=leader.id, rounds=rounds, seconds=round(rounds * round_s) if rounds else None)
-
-    def depth_fields(self, winner: Config | None = None) -> dict[str, list[AtDepth]]:
-        """`winner` stands at every depth, instead of whichever is best there."""
-        found: dict[str, list[AtDepth]] = {"by_depth": [], "baseline_by_depth": []}
-
-        def add(depth: int, source: Confirmation, part: str | None, best: Config) -> None:
-            for key, config in zip(found, (best, self.baseline), strict=True):
-                if any(sample.status == "ok" for sample in source.samples(config, part)):
-                    found[key].append(AtDepth(**dict(source.entry(config, part)), depth=depth))
-
-        for depth in self.session.depths:
-            add(depth, self, depth_slice(depth), winner or self.best(depth_slice(depth)))
-        if side_depth := self.session.side_depth:
-            best, deep = winner or self.best(), replace(self, stage=DEPTH)
-            add(0, self, None, best)
-            loses = (gain := deep.gain(best)) and gain.verdict() == "slower"
-            add(side_depth, deep, None, self.baseline if loses else best)
-        return found
-
-    def fields(self) -> dict[str, Any]:
-        """The heart of a Result."""
-        names = self.session.workloads.names
-        return {
-            "baseline": self.entry(self.baseline),
-            "best": self.entry(self.best()),
-            "by_workload": {name: self.entry(self.best(name), name) for name in names},
-            **self.depth_fields(),
-            "comparisons": [self.entry(config) for config, only in self.rivals.items() if not only],
-            "unproved": self.unproved(),
-        }
-
-
-def is_likely(gain: Estimate) -> bool:
-    return gain.verdict(LIKELY_TAIL) == "faster" and gain.mean > SELECTION_BIAS
-
-
-def round_cost_s(session: Session, baseline: Config, rivals: Rivals) -> float:
-    def share(only: Sequence[str]) -> float:
-        return LOAD_SHARE + (1 - LOAD_SHARE) * len(only) / len(session.workloads.names) if only else 1
-
-    return session.cost_s(baseline) + sum(session.cost_s(c) * share(only) for c, only in rivals.items())
+FEWEST_BLOCKS = 3  # with two, Student's t is 12.7
 
 
 def confirm(
-    session: Session,
-    baseline: Config,
-    rivals: Rivals,
-    rounds: int,
+    outcome: Confirmation,
+    most_blocks: int,
     *,
-    stage: str = CONFIRM,
+    is_settled: Callable[[], bool] = lambda: False,
+    side_depth: int | None = None,
     keep_s: float = 0,
 ) -> Confirmation:
-    """`keep_s` is the part of the budget to leave for what follows."""
+    """Launch the blocks of `outcome`, and return it. `keep_s` of the budget is left for what follows.
 
-    def order(index: int) -> list[tuple[Config, Sequence[str]]]:
-        """Back and forth, so that a steady drift favours nobody."""
-        return [(baseline, EVERY_WORKLOAD), *rivals.items()][:: -1 if index % 2 else 1]
-
-    heats = ([session.trial(stage, index, *entrant) for entrant in order(index)] for index in range(rounds))
-    session.expect(heats, until_s=session.limits.budget_s - keep_s)
-    after = session.launches_left
-    for index in range(rounds):
-        fit = {config: only for config, only in rivals.items() if not session.is_out(config)}
-        spare_s = session.left_s - keep_s * (index >= FEWEST_ROUNDS)
-        if session.is_out(baseline) or (rivals and not fit):
+    With `side_depth`, the first blocks also time short prompts after a history of that many tokens.
+    """
+    lab, baseline = outcome.lab, outcome.baseline
+    own = (sample for config in (baseline, *outcome.rivals) for sample in outcome.samples(config))
+    begun = 1 + max((sample.round for sample in own), default=-1)
+    index = 0
+    while index < most_blocks and lab.budget.left_s > 0:
+        fit = replace(outcome, rivals={c: only for c, only in outcome.rivals.items() if not lab.is_out(c)})
+        if lab.is_out(baseline) or (outcome.rivals and not fit.rivals):
             break
-        is_short = spare_s < round_cost_s(session, baseline, fit) and index >= FEWEST_ROUNDS
-        if is_short and not session.is_paid_for(stage, index, baseline):
-            break
-        session.launches_left = after + (rounds - index) * (len(fit) + 1)
-        for config, only in order(index):
-            session.measure(stage, index, config, only)
-        for config in fit:
-            session.check_service(config, baseline)
+        if index >= max(begun, FEWEST_BLOCKS):
+            block_s = lab.cost_s(usual_block(lab, baseline, fit.rivals))
+            if is_settled() or block_s > lab.budget.left_s - keep_s:
+                break
+        numbers = range(index, min(most_blocks, index + lab.host_count))
+        blocks = [_block(fit, n, side_depth, is_new=n >= begun) for n in numbers if not _had_refusal(fit, n)]
+        lab.run(blocks)
+        for config in fit.rivals:
+            lab.failures.check_service(config, baseline)
             if config.under_test:
-                session.check_text(config, baseline)
-    session.launches_left = after
-    confirmation = Confirmation(session, stage, baseline, rivals)
-    _warn_if_short(confirmation)
-    return confirmation
+                lab.failures.check_text(config, baseline)
+        index = numbers.stop
+    return outcome
 
 
-def _warn_if_short(confirmation: Confirmation) -> None:
-    session = confirmation.session
-    gains = [confirmation.gain(config) for config in confirmation.rivals if not session.is_out(config)]
-    if session.left_s <= 0 and any(gain is None or gain.interval() is None for gain in gains):
-        message = "The budget ran out before two rounds of confirmation, so no gain can be claimed."
-        fix = "Repeat the command with a larger --budget, and it carries on."
-        session.findings.append(Finding("budget-too-small", "warning", message, fix))
+def stage_for(lab: Lab, baseline: Config, *rivals: Config) -> str:
+    """Other rivals meet the baseline anew; the same ones go on where they stopped."""
+    met = grouped(lab.samples, attrgetter("stage"))
+    allowed = {config.id for config in (baseline, *rivals)}
+    stages = (f"{CONFIRM}-{number}" if number > 1 else CONFIRM for number in count(1))
+    seen = ((stage, {sample.config for sample in met.get(stage, ())}) for stage in stages)
+    return next(stage for stage, ids in seen if ids <= allowed and (rivals[0].id in ids or len(ids) < 2))
+
+
+def too_short(outcome: Confirmation) -> list[Finding]:
+    lab = outcome.lab
+    gains = [outcome.gain(config) for config in outcome.rivals if not lab.is_out(config)]
+    if lab.budget.left_s > 0 or all(gain and gain.interval() for gain in gains):
+        return []
+    message = "The budget ran out before two rounds of confirmation, so no gain can be claimed."
+    fix = "Repeat the command with a larger --budget, and it carries on."
+    return [Finding("budget-too-small", "warning", message, fix)]
+
+
+def _had_refusal(outcome: Confirmation, index: int) -> bool:
+    """Another prompt would stand in for the refused one now, and that is not worth more launches."""
+    return any(s.round == index and s.reason in REFUSALS for s in outcome.samples(outcome.baseline))
+
+
+def _block(outcome: Confirmation, index: int, side_depth: int | None, *, is_new: bool) -> Block:
+    lab = outcome.lab
+    prompts = lab.dealer.prompts(outcome.stage, index, sets_per_block(lab))
+    deep = _deep_prompts(outcome, index, side_depth) if side_depth and index < FEWEST_BLOCKS else []
+    entrants = {outcome.baseline: EVERY_WORKLOAD, **outcome.rivals}
+    asks = {}
+    # Back and forth, so that a steady drift favours nobody.
+    for config in reversed(entrants) if index % 2 else entrants:
+        if only := entrants[config]:
+            asks[config] = asks_of(within(only, prompts))
+        elif is_new and config != outcome.baseline:
+            asks[config] = asks_of([*prompts, *deep, *_to_count(outcome, config, prompts, deep)])
+        else:
+            asks[config] = asks_of([*prompts, *deep])
+    return Block(outcome.stage, index, asks, checks_chat=index == 0)
+
+
+def _to_count(outcome: Confirmation, rival: Config, timed: list[Prompt], deep: list[Prompt]) -> list[Prompt]:
+    """Return prompts for the rival alone, while its interval owes more to prompts than to timing."""
+    gain = outcome.gain(rival)
+    if not (gain and gain.from_blocks) or gain.from_prompts.value <= gain.from_blocks.value:
+        return []
+    sent = [prompt.messages for prompt in (*timed, *deep)]
+    unsent = (prompt for prompt in outcome.worth_counting(rival) if prompt.messages not in sent)
+    return list(islice(unsent, len(timed)))
+
+
+def _deep_prompts(outcome: Confirmation, index: int, depth: int) -> list[Prompt]:
+    """Built-in ones stand in where the user's are too few for a process to see each only once."""
+    dealer = outcome.lab.dealer
+    deal, sent = dealer.deal(outcome.stage, index), dealer.prompts(outcome.stage, index)
+    number = deal.first + FEWEST_BLOCKS * deal.count
+    unseen = [prompt for prompt in dealer.set(number, fresh=True) if prompt not in sent]
+    chosen = deepened(unseen or BuiltIn(("code", "prose")).prompts(number, fresh=True), depth)
+    return [replace(prompt, stage=DEPTH) for prompt in chosen]

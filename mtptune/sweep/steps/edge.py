@@ -8,11 +8,12 @@ from mtptune.flags.predict.memory import estimate_memory
 from mtptune.flags.propose.offload import can_place, spare_mib
 from mtptune.sweep.measure.config import Config
 from mtptune.sweep.measure.known_failures import lacked_vram
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.lab import Lab
 from mtptune.sweep.samples.sample import CONTEXT, known
 from mtptune.sweep.steps import full_context
-from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise, race
+from mtptune.sweep.steps.race import SETTINGS_NOISE, Standings, expected_noise, run_round
 from mtptune.sweep.steps.space import Space
+from mtptune.sweep.steps.stages import EDGE
 
 LEAST_SPARE_MIB = 128  # on each card, where use is measured: other programs' use moves a little; a guess
 UNMEASURED_SHARE = 0.7  # of the reserve, to try where use cannot be measured; a guess
@@ -21,8 +22,8 @@ RETREATS = (1, 2, 4, 8, 16, 64)  # in layers, each from the one before
 NO_SLOWER = -0.05  # in logarithms; a driver that spills to RAM instead of failing costs far more
 
 
-def ran_out(session: Session, config: Config) -> bool:
-    return session.is_out(config) and any(s.status != "void" and lacked_vram(s) for s in session.of(config))
+def ran_out(lab: Lab, config: Config) -> bool:
+    return lab.is_out(config) and any(s.status != "void" and lacked_vram(s) for s in lab.of(config))
 
 
 def retreats(space: Space, config: Config) -> Iterator[Config]:
@@ -33,55 +34,55 @@ def retreats(space: Space, config: Config) -> Iterator[Config]:
         yield (config := lighter)
 
 
-def that_fits(session: Session, space: Space, config: Config, launch: Callable[[Config], object]) -> Config:
+def that_fits(lab: Lab, space: Space, config: Config, launch: Callable[[Config], object]) -> Config:
     """`config` once it is launched, or the first lighter placement of it that does not run out of VRAM."""
     for tried in chain([config], retreats(space, config)):
         launch(tried)
-        if not ran_out(session, tried):
+        if not ran_out(lab, tried):
             break
     return tried
 
 
-def fullest(session: Session, space: Space, config: Config, *, until_s: float) -> Config:
+def fullest(lab: Lab, space: Space, config: Config, *, until_s: float) -> Config:
     """The heaviest placement of `config` that survives a full context, unless that is slower."""
     if not space.shifted(config, 1):
         return config
     tokens = space.context_tokens
 
     def has_time() -> bool:
-        return session.spent_s + full_context.expected_s(session, config, tokens) < until_s
+        return lab.budget.spent_s + full_context.expected_s(lab, config, tokens) < until_s
 
     def holds(one: Config) -> bool:
-        return not one.obstacle and full_context.survives(session, one, tokens, within_s=math.inf)
+        return not one.obstacle and full_context.survives(lab, one, tokens, within_s=math.inf)
 
     if not has_time() or not holds(config):
         return config  # the last test of the finalists backs off
     best, gained, failed_at = config, 0, None
     for _ in range(MOST_PROBES):
-        stride = _stride(session, space, best, gained)
+        stride = _stride(lab, space, best, gained)
         if failed_at is not None:
             stride = min(stride, (failed_at - gained) // 2)
         if not stride or not has_time() or not (heavier := space.shifted(best, stride)):
             break
-        if holds(heavier) and _measured_spare_mib(session, space, heavier, 0) >= 0:
+        if holds(heavier) and _measured_spare_mib(lab, space, heavier, 0) >= 0:
             best, gained = heavier, gained + stride
         else:
             failed_at = gained + stride
-    gain = race(session, "edge", config, [[best]], until_s=math.inf, rounds=1).gain(best)
-    return (
-        config
-        if session.is_out(best)
-        or (gain and gain.mean < NO_SLOWER - 2 * expected_noise(session, SETTINGS_NOISE))
-        else best
-    )
+    if best == config:
+        return config
+    standings = Standings(lab, EDGE, config, [best], SETTINGS_NOISE)
+    run_round(standings, 0, [best], math.inf)
+    gain = standings.gain(best)
+    is_slower = gain and gain.mean < NO_SLOWER - 2 * expected_noise(lab, SETTINGS_NOISE)
+    return config if lab.is_out(best) or is_slower else best
 
 
-def needed_reserve_mib(session: Session, space: Space, config: Config) -> float:
+def needed_reserve_mib(lab: Lab, space: Space, config: Config) -> float:
     """What a placement must leave on each card by the estimate, going by `config` at a full context."""
     candidate = space.candidate(config)
-    if not (can_place(candidate) and candidate.uses_gpu) or session.limits.vram_mib:
+    if not (can_place(candidate) and candidate.uses_gpu) or lab.limits.vram_mib:
         return config.reserve_mib
-    room_mib = _measured_spare_mib(session, space, config, math.inf)
+    room_mib = _measured_spare_mib(lab, space, config, math.inf)
     if math.isinf(room_mib):  # with the whole model on the cards, no probe has looked for the edge
         return config.reserve_mib if space.shifted(config, 1) else config.reserve_mib * UNMEASURED_SHARE
     used = [device for device in estimate_memory(candidate).devices if device.total_mib]
@@ -89,11 +90,11 @@ def needed_reserve_mib(session: Session, space: Space, config: Config) -> float:
     return min(spare_mib(candidate), (foreseen_mib - room_mib) / len(used))
 
 
-def _stride(session: Session, space: Space, config: Config, gained: int) -> int:
+def _stride(lab: Lab, space: Space, config: Config, gained: int) -> int:
     """As many layers as the measured room holds; without a measure, twice as many as so far."""
-    room_mib = _measured_spare_mib(session, space, config, math.inf)
+    room_mib = _measured_spare_mib(lab, space, config, math.inf)
     if math.isinf(room_mib):
-        return 0 if session.limits.vram_mib else gained + 1
+        return 0 if lab.limits.vram_mib else gained + 1
     now_mib = estimate_memory(space.candidate(config)).known_vram_mib
     for levels in count(1):
         heavier = space.shifted(config, levels)
@@ -104,8 +105,8 @@ def _stride(session: Session, space: Space, config: Config, gained: int) -> int:
     return levels - 1
 
 
-def _measured_spare_mib(session: Session, space: Space, config: Config, unmeasured: float) -> float:
+def _measured_spare_mib(lab: Lab, space: Space, config: Config, unmeasured: float) -> float:
     """On all its cards together at a full context, beyond the least that is to stay free."""
-    peaks = known(session.of(config, CONTEXT), "vram_mib")
+    peaks = known(lab.of(config, CONTEXT), "vram_mib")
     cards = [device.card for device in estimate_memory(space.candidate(config)).devices if device.total_mib]
     return sum((card.free_mib or 0) - LEAST_SPARE_MIB for card in cards) - max(peaks) if peaks else unmeasured

@@ -1,13 +1,15 @@
 """The guard: a winner may not be slower than the baseline where its user would feel it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mtptune.sweep.measure.config import Config
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.samples.estimate import LIKELY_TAIL, TAIL, Estimate
+from mtptune.sweep.samples.gain import gain_on_new_prompts
 from mtptune.sweep.samples.objective import WORDS, Metric, Objective
 from mtptune.sweep.samples.sample import DEPTH, Sample, depth_slice
-from mtptune.sweep.samples.stats import LIKELY_TAIL, TAIL, Measure, gain_on_new_prompts, prompt_spread, ratio
+from mtptune.sweep.samples.stats import Measure, ratio
 
 MOST_LOSS = 0.05
 LARGE_LOSS = 0.15  # from here on, less proof will do
@@ -22,6 +24,15 @@ class Proof:
     small_loss_tail: float
     large_loss_tail: float
 
+    def shows_loss(self, gain: Estimate) -> bool:
+        tail = self.large_loss_tail if gain.value < 1 - LARGE_LOSS else self.small_loss_tail
+        if tail == ESTIMATE_TAIL:
+            return True
+        likely = gain.interval(LIKELY_TAIL)
+        # A sharp interval also shows losses that are allowed, so it must make a larger one likely.
+        is_excessive = tail != TAIL or bool(likely and likely[1] < 1 - MOST_LOSS)
+        return gain.verdict(tail) == "slower" and is_excessive
+
 
 # A true winner shortens the wait on its whole mix, so noise seldom makes that look like a loss. It may gain
 # nothing at a depth. And each workload, with one answer in a round, is another chance of a false alarm.
@@ -34,13 +45,10 @@ SHOWN = Proof(TAIL, LIKELY_TAIL)
 class Slowdown:
     what: str
     gain: float
+    is_shown: bool  # its interval lies below 1, so that more blocks would hardly clear it
 
     def __str__(self) -> str:
         return f"{self.what} ({self.gain:.2f}x)"
-
-
-def set_guard(session: Session, *, allows_loss: bool) -> None:
-    session.most_loss = 1 if allows_loss else MOST_LOSS
 
 
 def turn_parts(sample: Sample, answer_tokens: int) -> tuple[float, int] | None:
@@ -60,50 +68,50 @@ def usual_turn_speed(sample: Sample) -> float | None:
     return 1 / (TURN_NEW_TOKENS / sample.prefill_tps + TURN_ANSWER_TOKENS / sample.decode_tps)
 
 
+@dataclass(frozen=True)
+class _Check:
+    what: str
+    measure: Measure
+    proof: Proof
+    part: str | None = None  # the workload or depth that it is about
+    stage: str | None = None  # of its samples, if not the comparison's
+
+
 def slowdowns(
-    session: Session, config: Config, baseline: Config, stage: str, part: str | None = None
+    lab: Lab, config: Config, baseline: Config, stage: str, part: str | None = None
 ) -> list[Slowdown]:
-    """Return where `config` loses more than the user accepts: on the mix, or within one workload or depth."""
-    least, theirs = 1 - session.most_loss, session.of(baseline)
-    found = []
-    for what, samples, measure, workload, proof in _checks(session, config, stage, part) if least else ():
-        if not (estimate := ratio(samples, theirs, measure)) or estimate.value >= least:
+    """Return where `config` loses more than is accepted: on the mix, or within one workload or depth."""
+    least, found = 1 - MOST_LOSS, []
+    for check in _checks(lab, config, stage):
+        mine, theirs = (lab.of(one, check.stage or stage) for one in (config, baseline))
+        own = [sample for sample in mine if sample.is_in(part)]
+        timed = ratio((sample for sample in own if sample.is_in(check.part)), theirs, check.measure)
+        if timed is None or timed.value >= least:
             continue
-        spread = prompt_spread(session.of(config), theirs, measure, workload)
-        gain = gain_on_new_prompts(samples, theirs, measure, spread) or estimate
-        tail = proof.large_loss_tail if gain.value < 1 - LARGE_LOSS else proof.small_loss_tail
-        if tail == ESTIMATE_TAIL or gain.verdict(tail) == "slower":
-            found.append(Slowdown(what, gain.value))
+        gain = gain_on_new_prompts(own, theirs, check.measure, check.part) or timed
+        if gain.value < least and check.proof.shows_loss(gain):
+            found.append(Slowdown(check.what, gain.value, gain.verdict() == "slower"))
     return sorted(found, key=lambda slowdown: slowdown.gain)
 
 
-def _checks(
-    session: Session, config: Config, stage: str, part: str | None
-) -> Iterator[tuple[str, Sequence[Sample], Measure, str | None, Proof]]:
-    """Yield each comparison: its name, samples, measure and workload, and the proof that a loss needs."""
-    own = [sample for sample in session.of(config, stage) if sample.is_in(part)]
-    objective, tokens = session.metric.objective, session.metric.answer_tokens
+def _checks(lab: Lab, config: Config, stage: str) -> Iterator[_Check]:
+    objective, tokens = lab.metric.objective, lab.metric.answer_tokens
 
     def request_speed(sample: Sample) -> float | None:
         return Metric(Objective.TURN if sample.turn else Objective.LATENCY, tokens)(sample)
 
     speeds: dict[str, Measure] = {WORDS[one]: Metric(one, tokens) for one in (Objective.DECODE, objective)}
-    has_sessions = any(sample.turn for sample in own)
+    has_sessions = any(sample.turn for sample in lab.of(config, stage))
     requests: dict[str, Measure] = {
         WORDS[Objective.TURN if has_sessions else Objective.LATENCY]: request_speed
     }
     waits = requests if has_sessions else requests | {"the speed of an agent's usual turn": usual_turn_speed}
     for name, measure in (speeds | waits).items():
-        yield name, own, measure, part, ESTIMATED if name in waits else LIKELY
-
-    by_depth = {depth: [s for s in own if s.is_in(depth_slice(depth))] for depth in session.depths}
-    if session.side_depth:
-        by_depth[session.side_depth] = [s for s in session.of(config, DEPTH) if s.is_in(part)]
-    for depth, samples in by_depth.items():
-        for name, measure in (speeds | waits).items():
-            yield f"{name} at a depth of {depth:,}", samples, measure, part, LIKELY
-
-    for workload in session.workloads.names:
-        samples = [sample for sample in own if sample.is_in(workload)]
+        yield _Check(name, measure, ESTIMATED if name in waits else LIKELY)
+        for depth in lab.dealer.depths:
+            yield _Check(f"{name} at a depth of {depth:,}", measure, LIKELY, depth_slice(depth))
+        for side_depth in {sample.at_depth or 0 for sample in lab.of(config, DEPTH)}:
+            yield _Check(f"{name} at a depth of {side_depth:,}", measure, LIKELY, stage=DEPTH)
+    for workload in lab.workloads.names:
         for name, measure in (speeds | requests).items():
-            yield f"{name} on {workload}", samples, measure, workload, SHOWN
+            yield _Check(f"{name} on {workload}", measure, SHOWN, workload)

@@ -9,12 +9,11 @@ from statistics import median
 from mtptune.core.findings import Finding, Severity
 from mtptune.flags.tables.drafters import STEADY_KINDS
 from mtptune.launch.server.numa_placement import misplaced
-from mtptune.sweep.samples.sample import Sample, grouped, known
+from mtptune.sweep.samples.sample import DISTURBED, Sample, grouped, known
 from mtptune.sweep.samples.stats import jitter, level
+from mtptune.sweep.samples.validity import busy_percent
 from mtptune.sweep.steps.race import NOISY_JITTER
 
-BUSY_CORE_PERCENT = 30  # of one core; every decode step waits for its slowest thread; a guess
-BUSY_MACHINE_SHARE = 0.05  # of all its threads; a guess
 BUSY_SAMPLE_SHARE = 0.15  # of the requests; a guess
 DRIFT_RATIO = 1.08  # twice a quiet machine's noise
 VOID_SHARE = 0.25  # of the answers; a guess
@@ -33,6 +32,7 @@ def doubts(samples: list[Sample], machine_threads: int | None) -> list[Finding]:
     timed = [sample for sample in samples if sample.timed]
     checks = (
         _other_load(timed, machine_threads),
+        _disturbances(samples),
         _drift(timed),
         _noise(timed),
         _voids(samples),
@@ -45,7 +45,7 @@ def doubts(samples: list[Sample], machine_threads: int | None) -> list[Finding]:
 
 
 def _other_load(timed: list[Sample], machine_threads: int | None) -> Iterator[Finding]:
-    limit = max(BUSY_CORE_PERCENT, 100 * BUSY_MACHINE_SHARE * (machine_threads or 1))
+    limit = busy_percent(machine_threads)
     loads = known(timed, "other_cpu_percent")
     busy = [load for load in loads if load > limit]
     if len(busy) > BUSY_SAMPLE_SHARE * len(loads):
@@ -53,7 +53,13 @@ def _other_load(timed: list[Sample], machine_threads: int | None) -> Iterator[Fi
             f"Other programs used about {median(busy) / 100:.1f} cores during {len(busy)} of "
             f"{len(loads)} requests."
         )
-        yield Finding("other-load", "warning", message, "Measure again when the machine is idle.")
+        yield Finding("other-load", "warning", message, "On an idle machine the speeds are higher.")
+
+
+def _disturbances(samples: list[Sample]) -> Iterator[Finding]:
+    if count := sum(sample.reason == DISTURBED for sample in samples):
+        message = f"Other programs disturbed {count} of the requests, whose times do not count."
+        yield Finding("requests-disturbed", "note", message)
 
 
 def _drift(timed: list[Sample]) -> Iterator[Finding]:
@@ -70,7 +76,7 @@ def _drift(timed: list[Sample]) -> Iterator[Finding]:
     if apart and not 1 / DRIFT_RATIO < change < DRIFT_RATIO:
         message = (
             f"One configuration ran {abs(change - 1):.0%} {'faster' if change > 1 else 'slower'} late in "
-            "the run than early. Gains come from neighbouring launches; the speeds are less sure."
+            "the run than early. Gains come from neighbouring answers; the speeds are less sure."
         )
         yield Finding("drift", "warning", message, "Check cooling and power limits, or rest with --pause.")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mtptune.core.errors import InputError, suggest
 from mtptune.flags.candidate import Candidate
-from mtptune.flags.cards import pinning_variables
+from mtptune.flags.cards import VRAM_RESERVE_MIB, pinning_variables
 from mtptune.flags.commands.argv import joined, split_flags
 from mtptune.flags.commands.command import Command
 from mtptune.flags.commands.speculation_flags import MATCHING_KINDS
@@ -25,9 +25,31 @@ from mtptune.model.chat_template import takes_tools
 from mtptune.model.info import ModelInfo
 from mtptune.probe.profile import Profile
 from mtptune.sweep.measure.config import Config, describe, differences
+from mtptune.sweep.measure.footprint import footprint_of
+from mtptune.sweep.runs.result import Record
 from mtptune.sweep.samples.sample import BASELINE
 
 FAR_BEYOND = 1.25  # times a card's size; the estimate has never been out by this much
+
+
+class StoredConfig(Record):
+    """What it takes to make a configuration again."""
+
+    id: str
+    engine: str
+    settings: dict[str, Any]
+    reserve_mib: float = VRAM_RESERVE_MIB
+    parts: tuple[str, ...] = ()  # the workloads and depths that it is to answer, if not all
+
+    @classmethod
+    def of(cls, config: Config, parts: Sequence[str] = ()) -> "StoredConfig":
+        return cls(
+            id=config.id,
+            engine=config.engine_name,
+            settings=config.settings.given(),
+            reserve_mib=config.reserve_mib,
+            parts=tuple(parts),
+        )
 
 
 @dataclass
@@ -40,7 +62,6 @@ class Space:
     typed_baseline: Config | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     prefix: tuple[str, ...] = ()  # the baseline's pinning, where no setting expresses it
-    adds_jinja: bool = True
     inherited: Mapping[str, str] = field(default_factory=dict)  # the variables of the measuring process
     cache_pairs: Sequence[tuple[str | None, str]] = ()  # the types of K and V that the user allows
     wanted_context: int = 0  # for each request, where the user has not fixed the context
@@ -106,8 +127,9 @@ class Space:
     def around(self, engine: Engine, fixed: Settings) -> Settings:
         if (key := (engine.name, fixed)) not in self._proposals:
             # How many requests are served at once is the user's to decide, also where they leave it open.
-            settings = build(self.setup(engine, fixed.draft_model), fixed, left=("slots",)).settings
-            self._proposals[key] = settings if self.adds_jinja else settings.replace(jinja=fixed.jinja)
+            self._proposals[key] = build(
+                self.setup(engine, fixed.draft_model), fixed, left=("slots",)
+            ).settings
         return self._proposals[key]
 
     def plain(self, engine: Engine) -> Settings:
@@ -123,6 +145,13 @@ class Space:
         if built.obstacle:  # its command may have lost the very setting that stands in the way
             return built
         return self._known.setdefault(str(built.command), built)
+
+    def restored(self, stored: StoredConfig) -> Config:
+        if stored.id == BASELINE:
+            return self.baseline
+        engine = next((one for one in self.engines if one.name == stored.engine), engine_of(self.baseline))
+        config = self.config(engine, Settings.from_values(stored.settings))
+        return replace(config, reserve_mib=stored.reserve_mib)
 
     def vary(self, config: Config, **changes: Any) -> Config:
         """Whatever changes the memory on a card places the layers again."""
@@ -206,6 +235,7 @@ class Space:
             under_test=frozenset({"spec", *changed}),
             has_tools=takes_tools(self.model.chat_template),
             obstacle=refused[0] if refused else self._obstacle(engine, candidate),
+            footprint=footprint_of(candidate),
         )
 
     def _obstacle(self, engine: Engine, candidate: Candidate) -> str | None:

@@ -2,34 +2,43 @@
 
 import math
 import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from mtptune.check.user_command import Typed
 from mtptune.core.findings import Finding
+from mtptune.flags.propose.proposal import DEFAULT_CTX
 from mtptune.probe.profile import Profile
+from mtptune.sweep.measure.block import Block
 from mtptune.sweep.measure.config import Config, as_typed
-from mtptune.sweep.measure.plan import Step
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.plan import Step, planned
 from mtptune.sweep.runs.result import FlagWorth, Result, gain_fields
-from mtptune.sweep.samples.sample import BASELINE, CONFIRM, CONTEXT
-from mtptune.sweep.samples.stats import Estimate, drafted_any, gain_on_new_prompts, pool, prompt_spread
+from mtptune.sweep.samples.estimate import Estimate, pooled_variance
+from mtptune.sweep.samples.gain import gain_on_new_prompts
+from mtptune.sweep.samples.objective import WORDS, Metric, Objective
+from mtptune.sweep.samples.sample import BASELINE, CONFIRM
+from mtptune.sweep.samples.stats import drafted_any
 from mtptune.sweep.steps import full_context
 from mtptune.sweep.steps.baseline import working_baseline
-from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, confirm
+from mtptune.sweep.steps.confirm import FEWEST_BLOCKS, confirm, stage_for, too_short
+from mtptune.sweep.steps.confirmation import EVERY_WORKLOAD, Confirmation, usual_block
+from mtptune.sweep.steps.guard import MOST_LOSS
+from mtptune.sweep.steps.rounds import Field, merged, round_blocks
 from mtptune.sweep.steps.stages import ABLATE
 from mtptune.sweep.strategies.ablate_parts import Part, goes_with, take_apart, without
 
-USUAL_LAUNCHES = 30  # a guess at what users will wait for
-CONFIRM_ROUNDS = 4  # as in a search
-LAST_LAUNCHES = 2 * CONFIRM_ROUNDS + 1  # with the full-context test
-SECOND_TRIES = 7  # a guess
+USUAL_LAUNCHES = 20  # for taking flags out; a guess at what users will wait for
 MOST_ROUNDS = 4  # a guess
+MARGIN = MOST_LOSS  # within which a shorter command is as fast
+USUAL_BLOCKS, MOST_BLOCKS = 8, 16  # to narrow an interval to half the margin, on a quiet and a noisy machine
 # A flag that seems to give this much stays, even where its interval leaves doubt; a guess.
 WORTH_KEEPING = 1.03
 VERDICTS = {"faster": "helps", "slower": "hurts", "no_difference": "no_difference"}
 
 Group = frozenset[Part]
+Worths = Mapping[Group, Estimate]
 
 
 @dataclass
@@ -50,46 +59,58 @@ class Ablation:
     def idle(self) -> Group:
         return frozenset(part for part in self.parts if part.is_idle)
 
-    @property
-    def launches(self) -> int:
-        """Every flag gets one launch, and some must get a second, or there is no spread for an interval."""
-        return max(USUAL_LAUNCHES, len(set(self.groups.values())) + LAST_LAUNCHES + SECOND_TRIES)
+    def _rivals(self) -> dict[Config, Group]:
+        return {self._without(self.idle | group): group for group in self.groups.values()}
 
-    def plan(self) -> list[Step]:
-        count = len(set(self.groups.values()))
-        trials = min(MOST_ROUNDS * (count + 1), self.launches - LAST_LAUNCHES)
+    def _launches(self, lab: Lab, rivals: Sequence[Config]) -> int:
+        return sum(planned(lab, "", block).launches for block in self._round(lab, rivals))
+
+    def _round(self, lab: Lab, rivals: Sequence[Config]) -> list[Block]:
+        """Return blocks that stand for any round's, in reckoning launches and time."""
+        return merged(
+            round_blocks(lab, ABLATE, MOST_ROUNDS, self._without(self.idle), rivals, lab.dealer.usual)
+        )
+
+    def _most_launches(self, lab: Lab) -> int:
+        """Every flag gets two launches, or there is no spread for an interval."""
+        return max(USUAL_LAUNCHES, 2 * self._launches(lab, list(self._rivals())))
+
+    def plan(self, lab: Lab) -> list[Step]:
+        whole, rivals = self._without(frozenset()), list(self._rivals())
+        launches = min(MOST_ROUNDS * self._launches(lab, rivals), self._most_launches(lab))
+        tries = "without each of " + ", ".join(part.words[0] for part in self.groups)
+        shortest = self._without(self.idle.union(*self.groups.values()))
+        block = usual_block(lab, whole, {shortest: EVERY_WORKLOAD})
+        context = full_context.block_for(shortest, self._context_tokens(shortest) or DEFAULT_CTX)
         return [
-            Step(
-                ABLATE,
-                "without each of " + ", ".join(part.words[0] for part in self.groups),
-                trials * bool(count),
-            ),
-            Step(CONFIRM, "the shortest command against the whole one", 2 * CONFIRM_ROUNDS),
-            Step(CONTEXT, "the shortest command on a prompt that nearly fills its context", 1),
+            Step(ABLATE, tries, launches + 1 if rivals else 0, launches * lab.launch_s(whole)),
+            planned(lab, "the shortest command against the whole one", block, USUAL_BLOCKS),
+            planned(lab, "the shortest command on a prompt that nearly fills its context", context),
         ]
 
-    def run(self, session: Session) -> Result:
-        session.launches_left = sum(step.launches for step in self.plan())
+    def run(self, lab: Lab) -> Result:
+        whole = self._without(frozenset())
         if self.groups:
-            trimmed, whole = self._without(self.idle), self._without(frozenset())
-            if working_baseline(session, ABLATE, [trimmed, whole]) == whole:
+            if working_baseline(lab, ABLATE, [self._without(self.idle), whole]) == whole:
                 self.idle = frozenset()  # one of them was not idle after all
-            self._take_out_each(session)
-        worths = self._worths(session)
-        needed = {part for part, group in self.groups.items() if self._stays(session, group, worths)}
+            self._take_out_each(lab)
+        worths = self._worths(lab, lab.metric), self._worths(lab, Metric(Objective.PREFILL))
+        needed = {part for part, group in self.groups.items() if self._stays(lab, group, *worths)}
         # A flag that stays holds on to everything whose removal would take it along.
         spare = frozenset(part for part, group in self.groups.items() if not group & needed)
-        session.launches_left = 0
-        outcome, gone = self._confirm_shortest(session, [self.idle | spare, self.idle])
-        flags = [self._worth(session, part, worths, kept=part not in gone) for part in self.parts]
+        lab.failures.rely_on(whole)
+        outcome, gone = self._confirm_shortest(lab, [self.idle | spare, self.idle])
+        flags = [self._worth(lab, part, *worths, kept=part not in gone) for part in self.parts]
         shortest = self._without(gone)
-        best = {name: outcome.entry(shortest, name) for name in session.workloads.names}
+        best = {name: outcome.entry(shortest, name) for name in lab.workloads.names}
         return Result(
             **outcome.fields()
             | outcome.depth_fields(shortest)
             | {"best": outcome.entry(shortest), "by_workload": best, "unproved": None},
+            as_fast_within=MARGIN if gone and _is_as_fast(outcome, shortest) else None,
             flags=flags,
-            context_tested_tokens=full_context.tested_tokens(session, shortest),
+            context_tested_tokens=full_context.tested_tokens(lab, shortest),
+            findings=too_short(outcome),
         )
 
     def _without(self, gone: Group) -> Config:
@@ -98,36 +119,45 @@ class Ablation:
             name = "without-" + ("-".join(str(part.position) for part in measured) or "idle")
             label = "without " + (", ".join(part.words[0] for part in measured) or "the idle flags")
             shorter = replace(self.typed, command=without(self.typed.command, self.parts, gone))
-            self._configs[gone] = as_typed(shorter, *((name, label) if gone else (BASELINE, "as given")))
+            self._configs[gone] = as_typed(
+                shorter, name if gone else BASELINE, label if gone else "as given", self.profile
+            )
         return self._configs[gone]
 
-    def _take_out_each(self, session: Session) -> None:
-        """Everything once; then, while launches last, first the flags whose worth is most in doubt."""
-        reference = self._without(self.idle)
-        groups = list(dict.fromkeys(self.groups.values()))
-        left = self.launches - LAST_LAUNCHES
+    def _take_out_each(self, lab: Lab) -> None:
+        """Everything twice; then, while launches last, first the flags whose worth is most in doubt."""
+        reference, rivals = self._without(self.idle), list(self._rivals())
         for index in range(MOST_ROUNDS):
-            keep_s = min(2 * CONFIRM_ROUNDS * session.cost_s(reference), session.limits.budget_s / 2)
-            worths = self._worths(session)
-            fit = [group for group in groups if not session.is_out(self._without(self.idle | group))]
-            fit.sort(key=lambda group: _certainty(worths.get(group)))
-            affordable = int((session.left_s - keep_s) / max(session.cost_s(reference), 1e-9))
-            order = [self._without(self.idle | group) for group in fit[: max(0, min(left, affordable) - 1)]]
-            if not order:
-                return
-            random.Random(index).shuffle(order)
-            order.insert(len(order) // 2, reference)  # in the middle, nearest in time to the most rivals
-            for config in order:
-                if session.left_s > keep_s:
-                    session.measure(ABLATE, index, config)
-            left -= len(order)
+            name = f"{ABLATE}/{index}"
+            if (chosen := lab.stages.get(name, Field)) is None:
+                if not (wanted := self._next_field(lab)):
+                    return
+                random.Random(index).shuffle(wanted)
+                chosen = lab.stages.put(name, Field(ids=[config.id for config in wanted]))
+            prompts = lab.dealer.prompts(ABLATE, index)
+            lab.run(round_blocks(lab, ABLATE, index, reference, chosen.among(rivals), prompts))
 
-    def _worths(self, session: Session) -> dict[Group, Estimate]:
-        """The gain from keeping each group, with the spread that like flags share."""
-        whole, gains = session.of(self._without(self.idle), ABLATE), {}
-        for group in self.groups.values():
-            pair = (whole, session.of(self._without(self.idle | group), ABLATE), session.metric)
-            if gain := gain_on_new_prompts(*pair, prompt_spread(*pair)):
+    def _next_field(self, lab: Lab) -> list[Config]:
+        if any(sample.stage.startswith(CONFIRM) for sample in lab.samples):
+            return []
+        worths, rivals = self._worths(lab, lab.metric), self._rivals()
+        field = sorted(
+            (c for c in rivals if not lab.is_out(c)), key=lambda c: _certainty(worths.get(rivals[c]))
+        )
+        keep_s = min(2 * USUAL_BLOCKS * lab.launch_s(self._without(self.idle)), lab.budget.total_s / 2)
+        launches_left = 1 + self._most_launches(lab) - lab.ledger.launches
+        while field and (
+            self._launches(lab, field) > launches_left
+            or sum(map(lab.cost_s, self._round(lab, field))) > lab.budget.left_s - keep_s
+        ):
+            field.pop()
+        return field
+
+    def _worths(self, lab: Lab, metric: Metric) -> Worths:
+        """Return the gain from keeping each group, with the spread that like flags share."""
+        whole, gains = lab.of(self._without(self.idle), ABLATE), {}
+        for config, group in self._rivals().items():
+            if gain := gain_on_new_prompts(whole, lab.of(config, ABLATE), metric):
                 gains[group] = gain
 
         def drafts(group: Group) -> bool:
@@ -135,61 +165,69 @@ class Ablation:
 
         # Speculation's gain changes from prompt to prompt, and would widen every other flag's interval.
         spreads = {
-            kind: pool(g for group, g in gains.items() if drafts(group) == kind) for kind in (True, False)
+            kind: pooled_variance(gain.logs for group, gain in gains.items() if drafts(group) == kind)
+            for kind in (True, False)
         }
         return {group: replace(gain, pooled=spreads[drafts(group)]) for group, gain in gains.items()}
 
-    def _stays(self, session: Session, group: Group, worths: dict[Group, Estimate]) -> bool:
+    def _stays(self, lab: Lab, group: Group, worths: Worths, prompt_worths: Worths) -> bool:
         worth = worths.get(group)
-        if worth is None or session.is_out(self._without(self.idle | group)):
+        if worth is None or lab.is_out(self._without(self.idle | group)):
             return True
-        return worth.verdict() == "faster" or worth.value >= WORTH_KEEPING
+        return (
+            worth.verdict() == "faster"
+            or worth.value >= WORTH_KEEPING
+            or _reads_faster(prompt_worths.get(group))
+        )
 
-    def _confirm_shortest(self, session: Session, attempts: list[Group]) -> tuple[Confirmation, Group]:
+    def _confirm_shortest(self, lab: Lab, attempts: list[Group]) -> tuple[Confirmation, Group]:
         """Two flags that cover for each other each look useless alone, so only the whole can be trusted."""
-        whole = working_baseline(session, CONFIRM, [self._without(frozenset())])
-        outcome = None
+        whole, outcome = self._without(frozenset()), None
         for gone in filter(None, dict.fromkeys(attempts)):
             shorter = self._without(gone)
-            stage = session.confirm_stage(shorter)
-            outcome = confirm(session, whole, {shorter: EVERY_WORKLOAD}, CONFIRM_ROUNDS, stage=stage)
-            as_fast = outcome.entry(shorter).verdict in ("faster", "no_difference")
-            if as_fast and self._holds_context(session, shorter, gone):
-                return outcome, gone
+            outcome = Confirmation(lab, stage_for(lab, whole, shorter), whole, {shorter: EVERY_WORKLOAD})
+            keep_s = full_context.reserve_s(lab, shorter, self._context_tokens(shorter) or 0)
+            confirm(outcome, MOST_BLOCKS, is_settled=partial(_is_settled, outcome, shorter), keep_s=keep_s)
             verdict = outcome.entry(shorter).verdict
-            message = f"The command {shorter.label} did not hold up ({verdict}), so those flags stay."
-            session.findings.append(Finding("shortest-not-confirmed", "warning", message))
-        return outcome or confirm(session, whole, {}, CONFIRM_ROUNDS), frozenset()
+            # The engines' source shows idle flags to do nothing, so it takes a measured loss to keep them.
+            is_harmless = gone == self.idle and verdict in ("faster", "no_difference")
+            if (is_harmless or _is_as_fast(outcome, shorter)) and self._holds_context(lab, shorter, gone):
+                return outcome, gone
+            message = f"The command {shorter.label} {_shortcoming(outcome, shorter)}, so those flags stay."
+            lab.findings.append(Finding("shortest-not-confirmed", "warning", message))
+        return outcome or confirm(Confirmation(lab, CONFIRM, whole, {}), FEWEST_BLOCKS), frozenset()
 
-    def _holds_context(self, session: Session, shorter: Config, gone: Group) -> bool:
+    def _context_tokens(self, config: Config) -> int | None:
+        tokens = config.settings.ctx or self.typed.model.context_length
+        return tokens and tokens // (config.settings.slots or 1)
+
+    def _holds_context(self, lab: Lab, shorter: Config, gone: Group) -> bool:
         """A flag that saves memory is worth nothing on a short prompt, and everything on a long one."""
-        tokens = shorter.settings.ctx or self.typed.model.context_length
-        if gone == self.idle or not tokens:
+        if gone == self.idle or not (tokens := self._context_tokens(shorter)):
             return True
-        tokens //= shorter.settings.slots or 1
-        survived = full_context.survives(session, shorter, tokens, within_s=session.left_s)
-        if finding := full_context.shortfall(session, shorter, tokens):
-            session.findings.append(finding)
+        survived = full_context.survives(lab, shorter, tokens, within_s=lab.budget.left_s)
+        if finding := full_context.shortfall(lab, shorter, tokens):
+            lab.findings.append(finding)
         return survived
 
-    def _worth(self, session: Session, part: Part, worths: dict[Group, Estimate], *, kept: bool) -> FlagWorth:
+    def _worth(self, lab: Lab, part: Part, worths: Worths, prompt_worths: Worths, *, kept: bool) -> FlagWorth:
         if part.verdict:
             return FlagWorth(flag=part.text, verdict=part.verdict, why=part.why, kept=kept)
         group = self.groups[part]
         config = self._without(self.idle | group)
-        if session.is_out(config):
-            cause = next(
-                sample.cause for sample in session.of(config) if sample.status in ("failed", "skipped")
-            )
+        if lab.is_out(config):
+            cause = next(sample.cause for sample in lab.of(config) if sample.status in ("failed", "skipped"))
             return FlagWorth(flag=part.text, verdict="needed", why=f"Without it: {cause}")
         worth = worths.get(group)
-        if worth and part.drafts and not drafted_any(session.samples):
+        if worth and part.drafts and not drafted_any(lab.samples):
             return FlagWorth(flag=part.text, verdict="inert", why="Nothing was drafted.", kept=kept)
         others = sorted({other.words[0] for other in group - {part}})
         why = f"Measured together with {', '.join(others)}." if others else ""
         verdict = VERDICTS.get(worth.verdict() if worth else "", "unmeasured")
         if verdict == "unmeasured":
             why = f"{why} Too few valid launches to tell.".strip()
+        elif verdict != "helps" and (reading := prompt_worths.get(group)) and _reads_faster(reading):
+            why = f"{why} Kept, since prompts are read {reading.value:.2f} times as fast with it.".strip()
         elif verdict == "no_difference" and worth and worth.value >= WORTH_KEEPING:
             why = f"{why} Kept, since it may well help.".strip()
         return FlagWorth(flag=part.text, verdict=verdict, why=why, kept=kept, **gain_fields(worth))
@@ -198,3 +236,46 @@ class Ablation:
 def _certainty(worth: Estimate | None) -> tuple[int, float]:
     """Fewer launches first; among equals, a worth that lies near the line between keeping and dropping."""
     return (len(worth.logs), abs(worth.mean - math.log(WORTH_KEEPING))) if worth else (0, 0)
+
+
+def _reads_faster(worth: Estimate | None) -> bool:
+    return worth is not None and worth.verdict() == "faster" and worth.value >= WORTH_KEEPING
+
+
+def _gains(outcome: Confirmation, shorter: Config) -> dict[Objective, Estimate | None]:
+    """Return its gain in the objective, and in reading prompts."""
+    mine, theirs, metric = outcome.samples(shorter), outcome.samples(outcome.baseline), outcome.lab.metric
+    metrics = (metric, replace(metric, objective=Objective.PREFILL))
+    return {one.objective: gain_on_new_prompts(mine, theirs, one) for one in metrics}
+
+
+def _lowest(gain: Estimate | None) -> float:
+    return (gain.interval() or (0, 0))[0] if gain else 0
+
+
+def _is_as_fast(outcome: Confirmation, shorter: Config) -> bool:
+    """A test of non-inferiority: the whole interval must lie above the margin (Schuirmann, 1987)."""
+    is_within = all(_lowest(gain) >= 1 - MARGIN for gain in _gains(outcome, shorter).values())
+    return is_within and not outcome.lab.is_out(shorter)
+
+
+def _is_settled(outcome: Confirmation, shorter: Config) -> bool:
+    """Return whether each interval is narrow enough to tell no loss from the margin, or is far from both."""
+    gains = _gains(outcome, shorter).values()
+    if any(gain is None or (gain.verdict() == "slower" and gain.value < 1 - MARGIN) for gain in gains):
+        return True
+    return all(
+        gain and (_lowest(gain) > 1 or (gain.half_width() or math.inf) <= MARGIN / 2) for gain in gains
+    )
+
+
+def _shortcoming(outcome: Confirmation, shorter: Config) -> str:
+    if outcome.lab.is_out(shorter):
+        return "failed"
+    objective, gain = min(_gains(outcome, shorter).items(), key=lambda pair: _lowest(pair[1]))
+    if gain is None or not (bounds := gain.interval()):
+        return "had too few timings"
+    return (
+        f"had {gain.value:.2f}x the {WORDS[objective]} (95% interval {bounds[0]:.2f} to {bounds[1]:.2f}), "
+        f"which may be a loss of over {MARGIN:.0%}"
+    )

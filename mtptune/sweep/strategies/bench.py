@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from mtptune.core.findings import Finding
 from mtptune.sweep.measure.config import Config
-from mtptune.sweep.measure.plan import Step
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.plan import Step, planned
 from mtptune.sweep.runs.result import Result
 from mtptune.sweep.samples.sample import CONFIRM
-from mtptune.sweep.steps.baseline import working_baseline
-from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, confirm
+from mtptune.sweep.steps.confirm import confirm, too_short
+from mtptune.sweep.steps.confirmation import EVERY_WORKLOAD, Confirmation, usual_block
 
 
 @dataclass
@@ -18,23 +18,21 @@ class Compare:
     configs: Sequence[Config]
     rounds: int
 
-    def plan(self) -> list[Step]:
-        return [Step(CONFIRM, ", ".join(c.label for c in self.configs), self.rounds * len(self.configs))]
+    def plan(self, lab: Lab) -> list[Step]:
+        block = usual_block(lab, self.configs[0], dict.fromkeys(self.configs[1:], EVERY_WORKLOAD))
+        return [planned(lab, ", ".join(config.label for config in self.configs), block, self.rounds)]
 
-    def run(self, session: Session) -> Result:
-        session.launches_left = self.plan()[0].launches
-        baseline = working_baseline(session, CONFIRM, self.configs[:1])
-        rounds = self.rounds
+    def run(self, lab: Lab) -> Result:
+        baseline, rounds = self.configs[0], self.rounds
+        lab.failures.rely_on(baseline)
         if baseline.command is None:
             # One process answers every round, and it must not see a prompt twice.
-            rounds = min(rounds, session.workloads.distinct_sets)
+            rounds = min(rounds, lab.workloads.distinct_sets)
             message = (
-                "One process answered every round, so the interval leaves out the luck of a launch. "
+                "One process answered every round, so the interval leaves out how launches differ. "
                 "If it drafts from n-grams, it may remember these prompts from an earlier run."
             )
-            session.findings.append(
-                Finding("one-process", "note", message, "Restart it before timing it again.")
-            )
-        session.launches_left = 0
-        outcome = confirm(session, baseline, dict.fromkeys(self.configs[1:], EVERY_WORKLOAD), rounds)
-        return Result(**outcome.fields())
+            lab.findings.append(Finding("one-process", "note", message, "Restart it before timing it again."))
+        rivals = dict.fromkeys(self.configs[1:], EVERY_WORKLOAD)
+        outcome = confirm(Confirmation(lab, CONFIRM, baseline, rivals), rounds)
+        return Result(**outcome.fields(), findings=too_short(outcome))

@@ -10,14 +10,15 @@ from mtptune.flags.rules.drafting import spec_kinds
 from mtptune.flags.rules.judge import idle_reason
 from mtptune.flags.tables.drafters import STEADY_KINDS
 from mtptune.sweep.measure.config import Config
-from mtptune.sweep.measure.plan import Step
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.plan import Step, planned
 from mtptune.sweep.runs.result import Placement, Result, Speeds, gain_fields
 from mtptune.sweep.samples.sample import BASELINE, CONFIRM
-from mtptune.sweep.steps import finalists, full_context
+from mtptune.sweep.steps import full_context
 from mtptune.sweep.steps.baseline import working_baseline
-from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation, confirm
-from mtptune.sweep.steps.guard import set_guard
+from mtptune.sweep.steps.confirm import confirm
+from mtptune.sweep.steps.confirmation import EVERY_WORKLOAD, Confirmation, usual_block
+from mtptune.sweep.steps.recommended import passed_over, try_recommended, warnings_of
 from mtptune.sweep.steps.space import Space
 
 WORKLOADS = ("code", "summary")  # a short prompt and a long one
@@ -51,28 +52,33 @@ class DrafterPlacement:
             configs[place] = replace(config, id=place, label=label, obstacle=obstacle)
         return configs
 
-    def plan(self) -> list[Step]:
-        runnable = [config.label for config in self.configs.values() if not config.obstacle]
-        return [Step(CONFIRM, ", ".join(runnable), ROUNDS * len(runnable)), finalists.STEPS[0]]
+    def plan(self, lab: Lab) -> list[Step]:
+        baseline, *rivals = runnable = [config for config in self.configs.values() if not config.obstacle]
+        block = usual_block(lab, baseline, dict.fromkeys(rivals, EVERY_WORKLOAD))
+        context = full_context.block_for(baseline, self.space.context_tokens)
+        return [
+            planned(lab, ", ".join(config.label for config in runnable), block, ROUNDS),
+            planned(lab, "the winner on a prompt that nearly fills its context", context),
+        ]
 
-    def run(self, session: Session) -> Result:
-        set_guard(session, allows_loss=self.allows_loss)
-        baseline = working_baseline(session, CONFIRM, [self.configs["off"]])
+    def run(self, lab: Lab) -> Result:
+        baseline = working_baseline(lab, CONFIRM, [self.configs["off"]])
         tokens = self.space.context_tokens
         rivals = {self.configs[place]: EVERY_WORKLOAD for place in PLACES}
-        keep_s = full_context.reserve_s(session, baseline, tokens)
-        outcome = confirm(session, baseline, rivals, ROUNDS, keep_s=keep_s)
-        finalists.try_recommended(outcome, tokens)
+        outcome = Confirmation(lab, CONFIRM, baseline, rivals, is_guarded=not self.allows_loss)
+        confirm(outcome, ROUNDS, keep_s=full_context.reserve_s(lab, baseline, tokens))
+        try_recommended(outcome, tokens)
         faster = [config for config in rivals if outcome.entry(config).verdict == "faster"]
-        finalists.say_passed_over(outcome, {c: losses for c in faster if (losses := outcome.losses(c))})
+        losers = {config: losses for config in faster if (losses := outcome.losses(config))}
         rows = [
             self._row(outcome, place, workload)
-            for workload in session.workloads.names
+            for workload in lab.workloads.names
             for place, config in self.configs.items()
             if any(sample.timed for sample in outcome.samples(config, workload))
         ]
-        tested = full_context.tested_tokens(session, outcome.best())
-        return Result(**outcome.fields(), placements=rows, context_tested_tokens=tested)
+        tested = full_context.tested_tokens(lab, outcome.best())
+        findings = [*warnings_of(outcome, tokens), *passed_over(outcome, losers)]
+        return Result(**outcome.fields(), placements=rows, context_tested_tokens=tested, findings=findings)
 
     def _row(self, outcome: Confirmation, place: str, workload: str) -> Placement:
         config, on_gpu = self.configs[place], self.configs["gpu"]

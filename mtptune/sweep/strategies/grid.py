@@ -1,28 +1,33 @@
-"""A grid: every combination that the user listed gets a launch, and those in contention get more."""
+"""A grid: every combination that the user listed gets two launches, and those in contention get more."""
 
 import math
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product, takewhile
 from typing import Any
 
 from mtptune.core.findings import Finding
 from mtptune.sweep.measure.config import Config, describe
-from mtptune.sweep.measure.plan import Step
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.plan import Step, planned
 from mtptune.sweep.runs.result import Result
-from mtptune.sweep.samples.sample import CONTEXT
-from mtptune.sweep.steps import concurrency, finalists, full_context
+from mtptune.sweep.steps import concurrency, full_context
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.steps.caveats import untried_speculation
-from mtptune.sweep.steps.guard import LARGE_LOSS, Slowdown, set_guard, slowdowns
-from mtptune.sweep.steps.race import MOST_SURVIVORS, SETTINGS_NOISE, SPECULATION_NOISE, race
+from mtptune.sweep.steps.finals import Contest, Finals, Verdict
+from mtptune.sweep.steps.guard import LARGE_LOSS, Slowdown, slowdowns
+from mtptune.sweep.steps.race import SETTINGS_NOISE, SPECULATION_NOISE, Standings, race
+from mtptune.sweep.steps.recommended import passed_over, try_recommended, warnings_of
+from mtptune.sweep.steps.rounds import merged, round_blocks
 from mtptune.sweep.steps.space import Space, without_idle_drafting
+from mtptune.sweep.steps.specialists import specialists
 from mtptune.sweep.steps.stages import GRID
 
 MOST_COUNTED = 300  # points; telling which give the same command takes about a second for this many
+MOST_STORED = 50  # finalists; far more than could be confirmed, since one failure may rule out many
+USUAL_ROUNDS = 2.25  # for each configuration: two, and a third for those in contention
 
 
 @dataclass
@@ -55,48 +60,80 @@ class Grid:
         random.Random(0).shuffle(distinct)
         return distinct
 
-    def plan(self) -> list[Step]:
-        points = len(self.space.engines) * math.prod(map(len, self._axes.values()))
-        count = len(self.configs) if points <= MOST_COUNTED else points
-        tries = (
-            f"the baseline and {'up to ' * (points > MOST_COUNTED)}{count} configurations of "
-            f"{', '.join(self._axes)}"
+    def plan(self, lab: Lab) -> list[Step]:
+        points, baseline = (
+            len(self.space.engines) * math.prod(map(len, self._axes.values())),
+            self.space.baseline,
         )
-        again = min(MOST_SURVIVORS, count // 2)
-        return [Step(GRID, tries, 1 + count + again), *finalists.STEPS, *concurrency.plan(self.crowds)]
+        if points <= MOST_COUNTED:
+            rivals = [config for config in self.configs if config != baseline]
+            blocks = merged(round_blocks(lab, GRID, 0, baseline, rivals, lab.dealer.usual))
+            tries = f"the baseline and {len(self.configs)} configurations of {', '.join(self._axes)}"
+            rounds = [planned(lab, tries, block, USUAL_ROUNDS) for block in blocks]
+            launches, seconds = sum(one.launches for one in rounds), sum(one.seconds for one in rounds)
+        else:
+            tries = f"the baseline and up to {points} configurations of {', '.join(self._axes)}"
+            launches = round(USUAL_ROUNDS * points)
+            seconds = launches * lab.launch_s(baseline)
+        racing = Step(GRID, tries, 1 + launches, lab.launch_s(baseline) + seconds)
+        finals = self._finals(lab, baseline, self.space.context_tokens)
+        left_s = lab.budget.total_s - racing.seconds
+        likely = replace(baseline, id="leader")
+        return [racing, *finals.plan(likely, left_s), *concurrency.plan(lab, baseline, self.crowds)]
 
-    def run(self, session: Session) -> Result:
-        set_guard(session, allows_loss=self.allows_loss)
-        session.launches_left = sum(step.launches for step in self.plan()[1:])
-        baseline = working_baseline(session, GRID, [self.space.baseline, *self.configs])
-        keep_s = concurrency.reserve_s(session, self.crowds)
+    def _finals(self, lab: Lab, baseline: Config, context_tokens: int) -> Finals:
+        keep_s = concurrency.reserve_s(lab, baseline, self.crowds)
+        return Finals(lab, self.space, baseline, context_tokens, not self.allows_loss, keep_s)
+
+    def run(self, lab: Lab) -> Result:
+        baseline = working_baseline(lab, GRID, [self.space.baseline, *self.configs])
         # The largest in the grid; a prompt is cut to what its own server holds.
         tokens = max(config.settings.ctx or self.space.context_tokens for config in self.configs)
-        # The grid is what was asked for, so it may use half of what a search would hold back.
-        end_s = (finalists.search_end_s(session, baseline, tokens) + session.limits.budget_s) / 2 - keep_s
-        drafts = any(config.settings.stages for config in self.configs)
-        noise = SPECULATION_NOISE if drafts else SETTINGS_NOISE
-        standings = race(session, GRID, baseline, [self.configs], until_s=end_s, noise=noise)
-        if missed := [config for config in self.configs if not session.of(config)]:
-            message = f"The budget ended before {len(missed)} of the {len(self.configs)} configurations."
-            session.findings.append(Finding("budget-cut-search", "warning", message, "Raise --budget."))
-        session.findings += untried_speculation(session, [config.settings.spec for config in self.configs])
-        ranking = standings.ranking(self.configs)
-        # Of those that beat the baseline, one that already shows a large loss is confirmed last.
-        ahead = list(takewhile(baseline.__ne__, ranking))
-        losers = {config: own for config in ahead if (own := _large_losses(session, config, baseline))}
-        best_first = sorted(ahead, key=losers.__contains__) + ranking[len(ahead) + 1 :]
-        specialists = finalists.specialists(standings, best_first[0]) if best_first else {}
-        session.launches_left = sum(step.launches for step in concurrency.plan(self.crowds))
-        outcome = finalists.conclude(session, baseline, best_first, specialists, tokens, keep_s=keep_s)
-        if ahead and ahead[0] in losers and not session.of(ahead[0], CONTEXT):
-            finalists.say_passed_over(outcome, {ahead[0]: losers[ahead[0]]})
+        finals, budget = self._finals(lab, baseline, tokens), f"{lab.budget.total_s:g}"
+        contest = lab.stages.once(f"contest/{budget}", Contest, lambda: self._race(finals))
+        verdict = lab.stages.once(f"verdict/{budget}", Verdict, lambda: finals.conclude(contest))
+        outcome = finals.outcome(verdict)
+        try_recommended(outcome, tokens, finals.keep_s)
+        ranking = self._standings(lab, baseline).ranking()
+        findings = [*verdict.findings, *warnings_of(outcome, tokens), *self._left_out(lab)]
+        leader = ranking[0] if ranking else baseline
+        is_confirmed = leader in outcome.rivals and not outcome.rivals[leader]
+        if not is_confirmed and (losses := self._large_losses(lab, leader, baseline)):
+            findings += passed_over(outcome, {leader: losses})
         return Result(
             **outcome.fields(),
-            context_tested_tokens=full_context.tested_tokens(session, outcome.best()),
-            concurrency=concurrency.compare(session, self.space, [outcome.best(), *ranking], self.crowds),
+            context_tested_tokens=full_context.tested_tokens(lab, outcome.best()),
+            concurrency=concurrency.compare(lab, self.space, [outcome.best(), *ranking], self.crowds),
+            findings=findings,
         )
 
+    @property
+    def _noise(self) -> float:
+        return SPECULATION_NOISE if any(config.settings.stages for config in self.configs) else SETTINGS_NOISE
 
-def _large_losses(session: Session, config: Config, baseline: Config) -> list[Slowdown]:
-    return [loss for loss in slowdowns(session, config, baseline, GRID) if loss.gain < 1 - LARGE_LOSS]
+    def _standings(self, lab: Lab, baseline: Config) -> Standings:
+        return Standings(lab, GRID, baseline, [one for one in self.configs if one != baseline], self._noise)
+
+    def _race(self, finals: Finals) -> Contest:
+        lab, baseline = finals.lab, finals.baseline
+        # The grid is what was asked for, so it may use half of what a search would hold back.
+        end_s = (finals.search_end_s() + lab.budget.total_s - finals.keep_s) / 2
+        standings = race(lab, GRID, baseline, self.configs, until_s=end_s, noise=self._noise)
+        ranking = standings.ranking()
+        # Of those that beat the baseline, one that already shows a large loss is confirmed last.
+        ahead = list(takewhile(baseline.__ne__, ranking))
+        ahead.sort(key=lambda config: bool(self._large_losses(lab, config, baseline)))
+        best_first = [*ahead, *ranking[len(ahead) + 1 :]][:MOST_STORED]
+        return Contest.of(best_first, specialists(standings, best_first[0]) if best_first else {})
+
+    def _large_losses(self, lab: Lab, config: Config, baseline: Config) -> list[Slowdown]:
+        if self.allows_loss or config == baseline:
+            return []
+        return [loss for loss in slowdowns(lab, config, baseline, GRID) if loss.gain < 1 - LARGE_LOSS]
+
+    def _left_out(self, lab: Lab) -> list[Finding]:
+        findings = untried_speculation(lab, [config.settings.spec for config in self.configs])
+        if missed := [config for config in self.configs if not lab.of(config)]:
+            message = f"The budget ended before {len(missed)} of the {len(self.configs)} configurations."
+            findings.append(Finding("budget-cut-search", "warning", message, "Raise --budget."))
+        return findings

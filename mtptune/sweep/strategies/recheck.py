@@ -3,26 +3,27 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from statistics import fmean
 
-from mtptune.sweep.measure.config import Ask, Config
-from mtptune.sweep.measure.plan import Step
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.block import Block, asks_of
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.plan import Step, planned
 from mtptune.sweep.runs.result import Result
 from mtptune.sweep.samples.drift import Drift, drift
+from mtptune.sweep.samples.estimate import TAIL
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.samples.sample import CONFIRM, Sample, grouped
-from mtptune.sweep.samples.stats import TAIL
-from mtptune.sweep.steps.confirm import EVERY_WORKLOAD, Confirmation
+from mtptune.sweep.steps.confirmation import EVERY_WORKLOAD, Confirmation
 from mtptune.sweep.workloads.prompt import Prompt
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 6
 GAIN_MARGIN = 0.05  # a smaller loss of gain is not worth an alarm
 SPEED_MARGIN = 0.09  # speeds of different days also differ by the machine's mood, which no launch shows
 NOTICEABLE_LOSS = 0.15  # what a recheck must rule out before it says that a winner holds
-_SETS_SEARCHED = 64  # more than any run sends
+_SETS_SEARCHED = 64  # more than a recheck has rounds for
 
 Figures = dict[str, tuple[float, float | None]]  # by prompt: logarithms of the winner's and the baseline's
 
@@ -46,9 +47,10 @@ class Recheck:
     is_cut_short: bool = False  # by the budget
     _sets: list[tuple[list[Prompt], Figures]] = field(default_factory=list)
 
-    def plan(self) -> list[Step]:
+    def plan(self, lab: Lab) -> list[Step]:
         tries = f"{' and '.join(c.label for c in self._configs)}, in {FEWEST_ROUNDS} to {MOST_ROUNDS} rounds"
-        return [Step(CONFIRM, tries, FEWEST_ROUNDS * len(self._configs))]
+        block = Block(CONFIRM, 0, dict.fromkeys(self._configs, asks_of(lab.dealer.usual)))
+        return [planned(lab, tries, block, FEWEST_ROUNDS)]
 
     @property
     def _configs(self) -> list[Config]:
@@ -73,25 +75,26 @@ class Recheck:
         figures = [self.speed, self.gain] if self.gain and self.speed.mean < 0 else [self.speed]
         return 1 - min(moved.bounds(TAIL)[0] for moved in figures)
 
-    def run(self, session: Session) -> Result:
-        self._sets = sets = self._old_sets(session)
-        if sets:
-            session.define(
-                CONFIRM, lambda index, c: [Ask(c, prompt) for prompt in sets[index % len(sets)][0]]
-            )
+    def run(self, lab: Lab) -> Result:
+        self._sets = sets = self._old_sets(lab)
         for index in range(MOST_ROUNDS):
-            session.launches_left = max(1, FEWEST_ROUNDS - index) * len(self._configs)
-            for config in self._configs[:: -1 if index % 2 else 1]:
-                session.measure(CONFIRM, index, config)
-            self._compare(session)
-            rounds = len({sample.round for sample in session.of(self.winner) if sample.timed})
+            prompts = sets[index % len(sets)][0] if sets else lab.dealer.prompts(CONFIRM, index)
+            order = reversed(self._configs) if index % 2 else self._configs
+            block = Block(CONFIRM, index, dict.fromkeys(order, asks_of(prompts)), checks_chat=index == 0)
+            lab.run([block])
+            # Either may be broken today, so there is no control, and one's failure must not stop the other.
+            for config in block.asks:
+                if not lab.ledger.of_trial(block, config) or lab.of(config)[-1].status == "ok":
+                    lab.run([replace(block, asks={config: block.asks[config]})])
+            self._compare(lab)
+            rounds = len({sample.round for sample in lab.of(self.winner) if sample.timed})
             if rounds >= FEWEST_ROUNDS and self._is_settled():
                 break
-            self.is_cut_short = session.left_s <= 0
-            if self.is_cut_short or session.is_out(self.winner) or (index and not rounds):
+            self.is_cut_short = lab.budget.left_s <= 0
+            if self.is_cut_short or lab.is_out(self.winner) or (index and not rounds):
                 break
         rivals = {self.winner: EVERY_WORKLOAD} if self.baseline else {}
-        outcome = Confirmation(session, CONFIRM, self.baseline or self.winner, rivals)
+        outcome = Confirmation(lab, CONFIRM, self.baseline or self.winner, rivals)
         return Result(**outcome.fields())
 
     def _is_settled(self) -> bool:
@@ -101,28 +104,29 @@ class Recheck:
         has_lost = self.has_lost_gain or self.has_lost_speed
         return has_lost or self.speed is None or self.possible_loss <= NOTICEABLE_LOSS
 
-    def _old_sets(self, session: Session) -> list[tuple[list[Prompt], Figures]]:
+    def _old_sets(self, lab: Lab) -> list[tuple[list[Prompt], Figures]]:
         """The rounds of the last confirmation, or else any launches, whose prompts can be made again."""
-        made = (
-            session.workloads.prompts(i, fresh=f) for i, f in product(range(_SETS_SEARCHED), (True, False))
-        )
+        made = (lab.workloads.prompts(i, fresh=f) for i, f in product(range(_SETS_SEARCHED), (True, False)))
         prompts = {prompt.id: prompt for prompt in (one for each in made for one in each)}
         timed = [sample for sample in self.old_winner if sample.timed and sample.prompt in prompts]
         stages = [sample.stage for sample in timed if sample.stage.startswith(CONFIRM)]
         chosen = [sample for sample in timed if not stages or sample.stage == stages[-1]]
-        theirs = grouped(self.old_baseline, lambda s: (s.stage, s.round, s.host))
+        theirs = grouped(self.old_baseline, lambda s: (s.block, s.host))
+        if self.baseline:  # some prompts were only counted, and not asked of the baseline
+            paired = {sample.prompt for sample in self.old_baseline}
+            chosen = [sample for sample in chosen if sample.prompt in paired] or chosen
         sets = (
-            _figures(own, theirs.get(key, ()), session.metric)
-            for key, own in grouped(chosen, lambda s: (s.stage, s.round, s.host)).items()
+            _figures(own, theirs.get(key, ()), lab.metric)
+            for key, own in grouped(chosen, lambda s: (s.block, s.host)).items()
         )
         return [([prompts[name] for name in figures], figures) for figures in sets if figures]
 
-    def _compare(self, session: Session) -> None:
-        theirs = grouped(session.of(self.baseline) if self.baseline else (), lambda sample: sample.round)
+    def _compare(self, lab: Lab) -> None:
+        theirs = grouped(lab.of(self.baseline) if self.baseline else (), lambda sample: sample.round)
         gains, speeds = defaultdict(list), defaultdict(list)
-        for index, own in grouped(session.of(self.winner), lambda s: s.round).items() if self._sets else ():
+        for index, own in grouped(lab.of(self.winner), lambda s: s.round).items() if self._sets else ():
             key = index % len(self._sets)
-            then, now = self._sets[key][1], _figures(own, theirs.get(index, ()), session.metric)
+            then, now = self._sets[key][1], _figures(own, theirs.get(index, ()), lab.metric)
             pairs = [(*now[name], *then[name]) for name in now.keys() & then.keys()]
             if pairs:
                 speeds[key].append(fmean(new - old for new, _, old, _ in pairs))

@@ -93,11 +93,9 @@ class Own:
     A session is cut into runs of a few turns, each of which counts as one.
     """
 
-    def __init__(self, prompts: Sequence[Prompt], *, split: bool, in_file_order: bool = False) -> None:
-        units = _units(prompts)
-        ordered = units if in_file_order else sorted(units, key=_by_length)
-        names = tuple(dict.fromkeys(prompt.workload for prompt in prompts))
-        self.names = names if in_file_order else tuple(sorted(names))
+    def __init__(self, prompts: Sequence[Prompt], *, split: bool) -> None:
+        ordered = sorted(_units(prompts), key=_by_length)
+        self.names = tuple(sorted({prompt.workload for prompt in prompts}))
         pools = [[unit for unit in ordered if unit[0].workload == name] for name in self.names]
         each = math.ceil(PROMPTS_PER_LAUNCH / len(self.names))
         self._counts = [math.ceil(each * len(pool) / sum(map(len, pool))) for pool in pools]
@@ -105,10 +103,9 @@ class Own:
         self.holds_out = split and sets >= 2
         self.distinct_sets = max(1, sets // (2 if self.holds_out else 1))
         self._pools = {
-            fresh: [pool[fresh::2] if self.holds_out else pool for pool in pools] for fresh in (False, True)
+            fresh: [_spread(pool[half::2] if self.holds_out else pool) for pool in pools]
+            for half, fresh in enumerate((False, True))
         }
-        if not in_file_order:
-            self._pools = {fresh: list(map(_spread, halves)) for fresh, halves in self._pools.items()}
 
     def prompts(self, index: int, *, fresh: bool, aside: Collection[str] = ()) -> list[Prompt]:
         """The next in turn stands in for a prompt that is set `aside`."""
@@ -153,6 +150,11 @@ def _spread(pool: list[Unit]) -> list[Unit]:
     """Any few in a row are spread evenly from short to long."""
     places = sorted(range(len(pool)), key=lambda turn: (0.5 + turn * _GOLDEN) % 1)
     return [unit for _, unit in sorted(zip(places, pool, strict=True), key=itemgetter(0))]
+
+
+def as_given(prompt_id: str) -> str:
+    """Return the id of the prompt that this one was made from, for a depth or for its reasoning."""
+    return prompt_id.partition("@")[0].removesuffix(f"-{REASONING}")
 
 
 class WithReasoning:

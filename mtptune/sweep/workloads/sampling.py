@@ -1,7 +1,7 @@
 """The sampling settings that a user may put in a request."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mtptune.core.errors import InputError, suggest
@@ -25,6 +25,16 @@ def sampling_value(key: str, value: Any) -> float | int:
         kind = "a whole number" if key in WHOLE else "a number, such as 0.7"
         raise InputError(f"{key} cannot be {value!r}.", f"Give {kind}.")
     return int(number) if key in WHOLE else number
+
+
+def in_words(sampling: Mapping[str, Any], own: Sequence[Mapping[str, Any]]) -> str:
+    """Say how answers are drawn, given the run's sampling and that of each of the user's requests."""
+    temperatures = {{**sampling, **one}.get("temperature") for one in own or [{}]}
+    if len(temperatures) > 1:
+        return "sampled as each request asks"
+    if (temperature := temperatures.pop()) is None:
+        return "sampled as the server does by default"
+    return f"sampled at temperature {temperature:g}" if temperature > 0 else "greedy"
 
 
 def parse_sampling(assignments: Iterable[str]) -> dict[str, float | int]:

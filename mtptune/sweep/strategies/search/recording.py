@@ -8,76 +8,64 @@ from itertools import chain
 from mtptune.flags.predict.placement import drafter_of
 from mtptune.flags.tables.drafters import DRAFT, kind_of_file
 from mtptune.flags.tables.settings import ALL_LAYERS
-from mtptune.sweep.measure.config import Ask, Config, Trial
-from mtptune.sweep.measure.pass_timing import ENOUGH_S, FEWEST_ROUNDS, MOST_ROUNDS
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.block import Ask, Block
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.lab import Lab
 from mtptune.sweep.samples.sample import GUESS, RECORD, Sample
 from mtptune.sweep.steps.space import Space, engine_of
-from mtptune.sweep.steps.stages import DESIGN, SPECULATION
 from mtptune.sweep.strategies.search.drafting_space import drafter_names
-from mtptune.sweep.strategies.search.settings_model import ANSWER_TOKENS
 from mtptune.sweep.workloads.prompt import Prompt
 
 # How many launches' prompts are recorded, whatever they take; a guess.
 SETS_BY_BUDGET_S = ((600, 1), (4 * 3600, 2), (math.inf, 3))
-# Of each workload, where time allows. Fewer fit the pick to their own luck: see benchmarks/recorded.py.
+# Of each workload, where time allows. Fewer overfit the pick: see benchmarks/recorded.py.
 ENOUGH_PROMPTS = 8
 RECORDING_SHARE = 0.15  # of the budget; a guess
 
 
-def define_stages(session: Session) -> None:
-    """Every launch of the search answers recorded prompts, so that it can be held against its prediction."""
-    sets = min(
-        session.workloads.distinct_sets,
-        next(n for most_s, n in SETS_BY_BUDGET_S if session.first_budget_s < most_s),
-    )
-
-    def timing_passes(asks: list[Ask]) -> list[Ask]:
-        """Once at each depth."""
-        lasts = {ask.prompt.depth: ask for ask in asks}.values()
-        return [replace(ask, times_passes=ask in lasts) for ask in asks]
-
-    def to_record(_: int, config: Config) -> list[Ask]:
-        first, *others = (session.prompts(RECORD, number) for number in range(sets))
-        asks = {prompt: Ask(config, prompt, records=True) for prompt in chain(first, *others)}
-        until_s = RECORDING_SHARE * session.first_budget_s
-        spare = [
-            Ask(config, p, records=True, until_s=until_s) for p in _spare_prompts(session) if p not in asks
-        ]
-        # The first set comes first, as in the launches that will be compared with its replay.
-        needed = list(asks.values())
-        return [*timing_passes(needed[: len(first)]), *needed[len(first) :], *spare]
-
-    session.define(RECORD, to_record)
-    session.define(
-        DESIGN, lambda _, c: timing_passes([Ask(c, p, ANSWER_TOKENS) for p in session.prompts(RECORD, 0)])
-    )
-    session.define(
-        SPECULATION, lambda _, config: [Ask(config, prompt) for prompt in session.prompts(RECORD, 0)]
-    )
+def compared_prompts(lab: Lab) -> list[Prompt]:
+    """Every launch of the search answers these, so that it can be held against its prediction."""
+    return lab.dealer.set(0, fresh=False)
 
 
-def _spare_prompts(session: Session) -> list[Prompt]:
+def recording_asks(lab: Lab) -> list[Ask]:
+    workloads, budget_s = lab.workloads, lab.budget.total_s
+    sets = min(workloads.distinct_sets, next(n for most_s, n in SETS_BY_BUDGET_S if budget_s < most_s))
+    first = compared_prompts(lab)
+    others = dict.fromkeys(p for number in range(1, sets) for p in lab.dealer.set(number, fresh=False))
+    spare = [prompt for prompt in _spare_prompts(lab) if prompt not in others and prompt not in first]
+    # The first set comes first, as in the launches that will be compared with its replay.
+    return [
+        *timing_passes([Ask(prompt, records=True) for prompt in first]),
+        *(Ask(prompt, records=True) for prompt in others if prompt not in first),
+        *(Ask(prompt, records=True, until_s=RECORDING_SHARE * budget_s) for prompt in spare),
+    ]
+
+
+def planned_recording(lab: Lab, baseline: Config) -> Block:
+    """Return the recording as far as it should get in its time."""
+    prices, asks = lab.budget.prices(), []
+    taken_s = prices.start_s
+    for ask in recording_asks(lab):
+        if ask.until_s is None or taken_s < ask.until_s:
+            asks.append(ask)
+            taken_s += prices.of(ask)
+    return Block(RECORD, 0, {baseline: asks})
+
+
+def timing_passes(asks: list[Ask]) -> list[Ask]:
+    """Have the passes timed once at each depth."""
+    lasts = {ask.prompt.depth: ask for ask in asks}.values()
+    return [replace(ask, times_passes=ask in lasts) for ask in asks]
+
+
+def _spare_prompts(lab: Lab) -> list[Prompt]:
     """None stands in for one that is set aside, since that would take another launch."""
-    workloads = session.workloads
+    workloads, refused = lab.workloads, lab.failures.refused_prompts()
     each = len(workloads.prompts(0, fresh=False)) / len(workloads.names)
     sets = range(min(workloads.distinct_sets, math.ceil(ENOUGH_PROMPTS / each)))
     every = dict.fromkeys(chain.from_iterable(workloads.prompts(number, fresh=False) for number in sets))
-    return [prompt for prompt in every if prompt.id not in session.set_aside]
-
-
-def launch_s(session: Session, baseline: Config) -> float:
-    """What an ordinary launch should take, going by the recording's."""
-    first = {prompt.id for prompt in session.prompts(RECORD, 0)}
-    own = [
-        sample for sample in session.of(baseline, RECORD) if sample.prompt in first and not sample.is_mishap
-    ]
-    return sum(sample.seconds - min(sample.seconds / 2, _passes_s(sample)) for sample in own)
-
-
-def _passes_s(sample: Sample) -> float:
-    once_s = sum((sample.pass_ms or {}).values()) / 1000
-    return min(MOST_ROUNDS * once_s, max(FEWEST_ROUNDS * once_s, ENOUGH_S))
+    return [prompt for prompt in every if prompt.id not in refused]
 
 
 def drafters_alone(space: Space, plain: Config) -> list[Config]:
@@ -113,10 +101,6 @@ def drafters_alone(space: Space, plain: Config) -> list[Config]:
     return found
 
 
-def guess(session: Session, drafter: Config, recorded: Sequence[Sample]) -> None:
-    asks = (
-        Ask(drafter, Prompt(s.prompt or "", s.workload or "", ()), recorded=s.trace)
-        for s in recorded
-        if s.trace
-    )
-    session.run(Trial(GUESS, 0, drafter, tuple(asks)))
+def guess(lab: Lab, drafter: Config, recorded: Sequence[Sample]) -> None:
+    asks = [Ask(Prompt(s.prompt or "", s.workload or "", ()), recorded=s.trace) for s in recorded if s.trace]
+    lab.run([Block(GUESS, 0, {drafter: asks})])

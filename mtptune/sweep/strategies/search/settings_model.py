@@ -13,24 +13,28 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, repeat
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from mtptune.flags.rules.judge import idle_reason
 from mtptune.flags.tables.settings import TABLE
+from mtptune.sweep.measure.block import Ask, Block
 from mtptune.sweep.measure.config import Config
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.lab import Lab
 from mtptune.sweep.replay.costs import Costs, blended, measured_costs
-from mtptune.sweep.runs.result import Change
+from mtptune.sweep.runs.result import Change, Record
 from mtptune.sweep.samples.objective import Metric, Objective
 from mtptune.sweep.samples.sample import Sample
 from mtptune.sweep.steps import edge
-from mtptune.sweep.steps.guard import turn_parts
+from mtptune.sweep.steps.guard import MOST_LOSS, turn_parts
 from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise
 from mtptune.sweep.steps.space import Space, engine_of
 from mtptune.sweep.steps.stages import DESIGN
 from mtptune.sweep.strategies.search.beliefs import Array, Belief, worth
 from mtptune.sweep.strategies.search.choices import STEPWISE, Option, options, placement_gain, varied
+from mtptune.sweep.strategies.search.pairing import steadied, with_baseline
+from mtptune.sweep.strategies.search.recording import compared_prompts, timing_passes
 
 ANSWER_TOKENS = 32  # enough to time decoding, and to see that the text is right
 HANDICAP = 0.3  # of its spread: an option is likelier to hurt, since the proposal has its reasons; a guess
@@ -47,6 +51,34 @@ Taken = tuple[Option, ...]
 Score = Callable[[Costs], float]  # the gain of the best speculation
 
 
+class Design(Record):
+    """The options of one launch, as they are stored."""
+
+    options: list[tuple[str, dict[str, Any]]]
+
+    @classmethod
+    def of(cls, taken: Taken) -> "Design":
+        return cls(options=[(option.choice, dict(option.changes)) for option in taken])
+
+    @property
+    def taken(self) -> Taken:
+        return tuple(Option(choice, tuple(changes.items())) for choice, changes in self.options)
+
+
+def design_block(lab: Lab, baseline: Config, round_: int, config: Config) -> Block:
+    asks = timing_passes([Ask(prompt, ANSWER_TOKENS) for prompt in compared_prompts(lab)])
+    return with_baseline(lab, Block(DESIGN, round_, {config: asks}), baseline)
+
+
+def launch_design(lab: Lab, baseline: Config, round_: int, config: Config) -> None:
+    lab.run([design_block(lab, baseline, round_, config)])
+
+
+def design_samples(lab: Lab, baseline: Config, round_: int, config: Config) -> list[Sample]:
+    block = design_block(lab, baseline, round_, config)
+    return steadied(lab, [sample for sample in lab.of(config, DESIGN) if sample.block == block.id], baseline)
+
+
 def log_speeds(launch: Sequence[Sample], objective: Objective) -> dict[str, tuple[float, float]]:
     """Of decoding and of reading the prompt, by prompt."""
     decoding = Metric(objective if objective == Objective.ENERGY else Objective.DECODE)
@@ -59,17 +91,18 @@ def log_speeds(launch: Sequence[Sample], objective: Objective) -> dict[str, tupl
 
 @dataclass
 class SettingsModel:
-    session: Session
+    lab: Lab
     space: Space
     base: Config  # without speculation
     decode_share: float  # of the objective
+    is_guarded: bool
     launches: list[tuple[Taken, list[Sample]]] = field(default_factory=list)
     open: list[Option] = field(default_factory=list)
     dead: dict[Option, str] = field(default_factory=dict)  # with the verdict
     _failed: list[Taken] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.objective = self.session.metric.objective
+        self.objective = self.lab.metric.objective
         self.open = options(self.space, self.base, self.objective)
         self._leads: dict[Option, float] = {}
         self._gains: dict[Score, list[float]] = {}  # one for each launch
@@ -107,21 +140,23 @@ class SettingsModel:
                 self.launches.append((held, launch))
 
     def launch(self, taken: Taken, reference: Config) -> None:
-        session, round_ = self.session, sum(taken == before for before, _ in self.launches)
+        lab, round_ = self.lab, sum(taken == before for before, _ in self.launches)
+        self.open += [option for option in taken if option not in self.open]  # widened before a stop
         config = edge.that_fits(
-            session, self.space, self.config(taken), partial(session.measure, DESIGN, round_)
+            lab, self.space, self.config(taken), partial(launch_design, lab, reference, round_)
         )
-        session.check_text(config, reference)
-        launch = [sample for sample in session.of(config, DESIGN) if sample.round == round_]
+        lab.failures.check_text(config, reference)
+        launch = design_samples(lab, reference, round_, config)
         unmet = {name for sample in launch for name in sample.unmet}
         if idle := [option for option in taken if unmet.intersection(dict(option.changes))]:
             self.dead |= dict.fromkeys(idle, "no_effect")
-        elif session.is_out(config) or not log_speeds(launch, self.objective):
+        elif lab.is_out(config) or not log_speeds(launch, self.objective):
             self._failed.append(taken)
         else:
             self.launches.append((taken, launch))
         for suspects in self._suspects():
-            self.dead |= dict.fromkeys(suspects * (len(suspects) == 1), "failed")
+            if len(suspects) == 1:
+                self.dead[suspects[0]] = "failed"
 
     def _suspects(self) -> list[Taken]:
         """For each failure that no option explains yet, those of its options that have never worked."""
@@ -156,7 +191,7 @@ class SettingsModel:
     @property
     def noise(self) -> float:
         """Of one launch."""
-        return expected_noise(self.session, SETTINGS_NOISE) / math.sqrt(2)
+        return expected_noise(self.lab, SETTINGS_NOISE) / math.sqrt(2)
 
     def _seen(self) -> Array:
         return self._rows(
@@ -201,7 +236,7 @@ class SettingsModel:
         """Return each option's gain in decoding or in a whole turn, whichever is less."""
         shares = []  # of a turn's time, for reading
         for sample in (sample for _, launch in self.launches for sample in launch):
-            parts = turn_parts(sample, self.session.metric.answer_tokens)
+            parts = turn_parts(sample, self.lab.metric.answer_tokens)
             if sample.timed and sample.decode_tps and parts:
                 reading_s, tokens = parts
                 shares.append(reading_s / (reading_s + tokens / sample.decode_tps))
@@ -214,7 +249,7 @@ class SettingsModel:
         """Where decoding is the objective and does not lose, the speed of prompts decides."""
         decoding, reading = self.beliefs(score)
         goal, prompts = (belief.less(caution) for belief in (self._goal(decoding, reading), reading))
-        passes_guard = self._worst_gains(decoding, reading) >= 1 - self.session.most_loss
+        passes_guard = self._worst_gains(decoding, reading) >= (1 - MOST_LOSS if self.is_guarded else 0)
         chosen = []
         doubted = {option for suspects in self._suspects() for option in suspects}
         for group in self._groups():
@@ -242,12 +277,17 @@ class SettingsModel:
         config = self.config(taken)
         candidate = self.space.candidate(config)
         is_idle = any(option.choice in TABLE and idle_reason(option.choice, candidate) for option in taken)
-        return not (config.obstacle or is_idle or self.session.is_out(config))
+        return not (config.obstacle or is_idle or self.lab.is_out(config))
 
     def most_telling(self, score: Score) -> tuple[float, Taken]:
         """The next launch, and how much it is expected to add to the pick, in logarithms."""
-        groups = self._groups()
-        if not groups:
+        decoding, reading = self.beliefs(score)
+        # An option that plainly hurts would only hide what the others in its launch do.
+        hurts = self._goal(decoding, reading).less(-CLEAR) < 0
+        groups = [
+            [n for n in own if not (hurts[n] and self._launches_with(self.open[n]))] for own in self._groups()
+        ]
+        if not (groups := list(filter(None, groups))):
             return 0, ()
         rng = random.Random(len(self.launches) + len(self._failed))
         singles = [(n,) for group in groups for n in group]
@@ -260,7 +300,6 @@ class SettingsModel:
             if all(len(set(d) & set(own)) <= max(1, len(own) // 2) for own in self._suspects())
         ]
         rows = self._rows(designs, repeat(self.launches[-1][1][0].host if self.launches else None))
-        decoding, reading = self.beliefs(score)
         weights = (self.decode_share, max(1 - self.decode_share, PROMPT_WEIGHT))
         means = weights[0] * decoding.mean + weights[1] * reading.mean
         parts = [
@@ -271,6 +310,22 @@ class SettingsModel:
         rises = sum(worth(np.append(means[g], 0), np.pad(shifts[:, g], ((0, 0), (0, 1)))) for g in groups)
         ranked = sorted(zip(np.asarray(rises).tolist(), designs, strict=True), key=lambda pair: -pair[0])
         return next((pair for pair in ranked if self._is_sound(pair[1])), (0, ()))
+
+    def _launches_with(self, option: Option) -> int:
+        return sum(option in taken for taken, _ in self.launches)
+
+    def unchecked(self, score: Score) -> Taken | None:
+        """Return a launch that checks what rests on too little.
+
+        That is an option with one launch, which may have been disturbed; and then the best options together,
+        whose effects need not add up.
+        """
+        once = [one for one in self.open if one not in self.dead and self._launches_with(one) == 1]
+        packed = tuple({option.choice: option for option in reversed(once)}.values())
+        designs = [packed, *((option,) for option in once)] if once else []
+        if (best := self.best(score)) and all(set(best) != set(taken) for taken, _ in self.launches):
+            designs.append(best)
+        return next(filter(self._is_sound, designs), None)
 
     def weights(self, taken: Taken) -> list[float]:
         """How much each launch says about the speed with these options. They add up to 1."""
@@ -305,7 +360,7 @@ class SettingsModel:
         for n, option in enumerate(self.open):
             if option in self.dead:
                 found.append(Change(change=str(option), verdict=self.dead[option]))
-            elif count := sum(option in taken for taken, _ in self.launches):
+            elif count := self._launches_with(option):
                 low, gain, high = (math.exp(goal.less(-z)[n]) for z in (-1.96, 0, 1.96))
                 verdict = "helps" if low > 1 else "hurts" if high < 1 else "no_difference"
                 found.append(

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import chain
 from operator import attrgetter
 from statistics import fmean
@@ -12,24 +12,29 @@ from statistics import fmean
 import numpy as np
 
 from mtptune.flags.tables.settings import PLACEMENT, SPEC_SETTINGS, Settings, needing
+from mtptune.sweep.measure.block import Block, asks_of
 from mtptune.sweep.measure.config import Config, describe, differences
-from mtptune.sweep.measure.session import Session
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.schedule import can_share
 from mtptune.sweep.replay.costs import Costs
 from mtptune.sweep.replay.predictor import Prediction, Predictor, drafting_of
 from mtptune.sweep.runs.result import Change, Forecast
 from mtptune.sweep.samples.sample import Sample, depth_slice, grouped, slices
 from mtptune.sweep.samples.stats import drafted_any
 from mtptune.sweep.steps import edge
-from mtptune.sweep.steps.finalists import clear_leaders
-from mtptune.sweep.steps.guard import turn_parts
+from mtptune.sweep.steps.guard import MOST_LOSS, turn_parts
 from mtptune.sweep.steps.race import SETTINGS_NOISE, expected_noise
 from mtptune.sweep.steps.space import Space, engine_of, without_idle_drafting
+from mtptune.sweep.steps.specialists import clear_leaders
 from mtptune.sweep.steps.stages import SPECULATION
 from mtptune.sweep.strategies.search import drafting_space
 from mtptune.sweep.strategies.search.beliefs import Array, Belief, worth
 from mtptune.sweep.strategies.search.choices import SMALLEST_UBATCH_FOR_ROOM, options, placement_gain, varied
+from mtptune.sweep.strategies.search.pairing import steadied, with_baseline
+from mtptune.sweep.strategies.search.recording import compared_prompts
 from mtptune.sweep.strategies.search.settings_model import log_speeds
 
+THRESHOLD = 0.75  # that is tried where replay cannot predict any; ik's default
 FIRST_LENGTH = 4  # of a drafter that must be launched to be known; deep enough to see its acceptance fall
 # How far a prediction may be out, in logarithms: from recorded tokens, from acceptance rates, and from
 # nothing.
@@ -64,7 +69,7 @@ class Entrant:
 
 @dataclass
 class Speculation:
-    session: Session
+    lab: Lab
     space: Space
     plain: Config
     families: Sequence[Settings]
@@ -75,8 +80,8 @@ class Speculation:
     launched: dict[Config, list[Sample]]  # shared by all stages of the search
 
     def __post_init__(self) -> None:
-        names = self.session.workloads.names
-        self.parts = [*names, *map(depth_slice, self.session.depths)]
+        names = self.lab.workloads.names
+        self.parts = [*names, *map(depth_slice, self.lab.dealer.depths)]
         self.predicted = cache(lambda settings: self.predictor.predict(settings, self.costs))
         self._shortlist = cache(self._draw_up_shortlist)
         self.variants: list[Entrant] = []
@@ -123,14 +128,37 @@ class Speculation:
             for one in alone
         ]
 
-    def launch(self, config: Config, reference: Config) -> None:
-        session, round_ = self.session, len({sample.round for sample in self.launched.get(config, ())})
-        fitting = edge.that_fits(session, self.space, config, partial(session.measure, SPECULATION, round_))
-        session.check_text(fitting, reference)
-        self.launched[config] = []
-        self.launched[fitting] = session.of(fitting, SPECULATION)
+    def launch(self, config: Config, reference: Config, *, with_neighbours: bool = False) -> None:
+        """`with_neighbours`, other lengths and a threshold are timed too, where its process can do that."""
+        lab, round_ = self.lab, len({sample.round for sample in self.launched.get(config, ())})
+
+        def run(one: Config) -> None:
+            neighbours = self._neighbours(one) if with_neighbours and not round_ else []
+            configs = [one, *neighbours]
+            block = Block(SPECULATION, round_, dict.fromkeys(configs, asks_of(compared_prompts(lab))))
+            lab.run([with_baseline(lab, block, reference)])
+            for tried in configs:
+                lab.failures.check_text(tried, reference)
+                self.launched[tried] = steadied(lab, lab.of(tried, SPECULATION), reference)
+
+        fitting = edge.that_fits(lab, self.space, config, run)
         if fitting != config:
             self.leave_free(fitting.reserve_mib)
+
+    def _neighbours(self, config: Config) -> list[Config]:
+        length = config.settings.draft_len or 1
+        if not can_share(config, config) or any(prompt.reuses_cache for prompt in self.lab.dealer.usual):
+            return []
+        others = [self.space.vary(config, draft_len=n) for n in (max(1, length // 2), 2 * length)]
+        others.append(self._with_threshold(config))
+        return [
+            one
+            for one in dict.fromkeys(others)
+            if one not in (config, *self.launched) and can_share(config, one)
+        ]
+
+    def _with_threshold(self, config: Config) -> Config:
+        return self.space.vary(config, draft_p_min=THRESHOLD, draft_len=2 * (config.settings.draft_len or 1))
 
     def leave_free(self, reserve_mib: float) -> None:
         """On each card, in all that is placed from now on."""
@@ -162,7 +190,19 @@ class Speculation:
         shift = placement_gain(self.space, config, self.plain)
         handicap = UNUSUAL_HANDICAP * (not drafting_space.is_usual(config.settings))
         drafting = drafting_of(config.settings)
-        if not (prediction := self.predicted(drafting)) and len(drafting.stages) > 1:
+        prediction = self.predicted(drafting)
+        if drafting.draft_p_min and not prediction:
+            # Counts say nothing of a threshold, so it is taken to do as well as half the length without one.
+            twin = drafting.model_copy(
+                update={"draft_p_min": 0.0, "draft_len": (drafting.draft_len or 2) // 2}
+            )
+            if twin.draft_len and (of_twin := self.predicted(twin)):
+                return Entrant(config, of_twin, shift - 0.3 * VARIANT_SPREAD, is_variant=True)
+        changed = differences(config.settings, self._beside_plain(drafting).settings).keys()
+        if changed & (set(needing("drafter")) - set(SPEC_SETTINGS)):
+            doubt = VARIANT_SPREAD * (1.5 if "drafter_on" in changed else 0.3)
+            return Entrant(config, prediction, shift - doubt, is_variant=True)
+        if not prediction and len(drafting.stages) > 1:
             # Lookups that were not recorded are taken to add nothing to the drafter behind them.
             alone = self.predicted(
                 without_idle_drafting(drafting.model_copy(update={"spec": drafting.stages[-1]}))
@@ -180,16 +220,11 @@ class Speculation:
         if not any(kind.uses_model for kind in leader.settings.drafters):
             return
         own = next(entrant for entrant in self.entrants if entrant.config == leader)
-        found = options(self.space, leader, self.session.metric.objective)
+        found = options(self.space, leader, self.lab.metric.objective)
         configs = [varied(self.space, leader, [option]) for option in found if option.is_of_drafter]
-        if own.prediction and not own.prediction.is_exact and self.space.is_free("draft_p_min"):
-            configs.append(
-                self.space.vary(leader, draft_p_min=0.75, draft_len=2 * (leader.settings.draft_len or 1))
-            )
-        for config in configs:
-            moved = config.settings.drafter_on != leader.settings.drafter_on
-            shift = placement_gain(self.space, config, self.plain) - VARIANT_SPREAD * (1.5 if moved else 0.3)
-            self.variants.append(Entrant(config, own.prediction, shift, is_variant=True))
+        if own.prediction and not own.prediction.is_exact and not leader.settings.draft_p_min:
+            configs.append(self._with_threshold(leader))
+        self.variants += map(self._entrant, configs)
 
     @property
     def entrants(self) -> list[Entrant]:
@@ -198,16 +233,15 @@ class Speculation:
         return [entrant for entrant in reversed(first.values()) if not entrant.config.obstacle]
 
     def _counts(self, config: Config) -> bool:
-        """It was launched with the present settings."""
-        changed = differences(config.settings, self.plain.settings).keys()
-        return config.engine == self.plain.engine and changed <= {
-            *SPEC_SETTINGS,
-            *PLACEMENT,
-            *needing("drafter"),
-            "batch",
-            "ubatch",
-            "extra",
-        }
+        """Return whether it was launched with the present settings, or what a drafter makes of them."""
+        own = {*SPEC_SETTINGS, *PLACEMENT, *needing("drafter"), "extra"}
+        if config.engine != self.plain.engine:
+            return False
+        if differences(config.settings, self.plain.settings).keys() - own - {"batch", "ubatch"}:
+            return False
+        drafting = drafting_of(config.settings)
+        sizes = attrgetter("settings.batch", "settings.ubatch")
+        return sizes(config) in (sizes(self._beside_plain(drafting)), sizes(self.config(drafting)))
 
     def _as_objective(self, decoding: float, reading: float = 0) -> float:
         return -math.log(
@@ -220,13 +254,18 @@ class Speculation:
         return [self._as_objective(math.log(gains.get(part, usual))) + entrant.shift for part in self.parts]
 
     def _misses(self, entrant: Entrant) -> list[float] | None:
-        """By how much it beat the prediction on each part. Of two launches, the nearer one counts."""
+        """Return by how much it beat the prediction on each part.
+
+        Of two launches the nearer one counts, or without a prediction the faster, as disturbances only slow.
+        """
         launches = grouped(self.launched.get(entrant.config, []), attrgetter("round")).values()
         found = filter(None, (self._launch_misses(entrant, own) for own in launches))
+        if entrant.prediction is None:
+            return max(found, key=fmean, default=None)
         return min(found, key=lambda misses: abs(fmean(misses)), default=None)
 
     def _launch_misses(self, entrant: Entrant, launch: Sequence[Sample]) -> list[float] | None:
-        prediction, seen = entrant.prediction, log_speeds(launch, self.session.metric.objective)
+        prediction, seen = entrant.prediction, log_speeds(launch, self.lab.metric.objective)
         by_part, idle = defaultdict(list), []
         for sample in launch:
             prompt = sample.prompt or ""
@@ -236,26 +275,27 @@ class Speculation:
                 miss = gain - self._as_objective(math.log(foreseen)) - entrant.shift
                 for part in slices(sample.workload, sample.at_depth):
                     by_part[part].append(miss)
-                idle += [miss] * (not sample.drafted)
+                if not sample.drafted:
+                    idle.append(miss)
         if not by_part:
             return None
-        # A lookup that finds nothing costs nothing, so such answers show the luck of the launch.
+        # A lookup that finds nothing costs nothing, so such answers show the effect of the launch.
         is_lookup = not any(kind.uses_model for kind in entrant.config.settings.drafters)
-        luck = fmean(idle) if idle and is_lookup and self.decode_share == 1 else 0
+        launch_effect = fmean(idle) if idle and is_lookup and self.decode_share == 1 else 0
         usual = fmean(chain(*by_part.values()))
-        return [fmean(by_part.get(part, [usual])) - luck for part in self.parts]
+        return [fmean(by_part.get(part, [usual])) - launch_effect for part in self.parts]
 
     @property
     def _noise(self) -> float:
-        return expected_noise(self.session, SETTINGS_NOISE)
+        return expected_noise(self.lab, SETTINGS_NOISE)
 
     def _spreads(self, entrants: Sequence[Entrant]) -> list[float]:
-        """A kind whose launch belied its prediction is from then on as good as unknown."""
+        """A kind whose launch was an outlier from its prediction is from then on as good as unknown."""
         usual = [
             BLIND_SPREAD if not e.prediction else EXACT_SPREAD if e.prediction.is_exact else RATE_SPREAD
             for e in entrants
         ]
-        belied = {
+        outliers = {
             entrant.family
             for entrant, spread in zip(entrants, usual, strict=True)
             if (misses := self._misses(entrant))
@@ -263,11 +303,12 @@ class Speculation:
             and abs(self._mix(np.array(misses))) > MISSED * math.hypot(spread, self._noise)
         }
         return [
-            BLIND_SPREAD if e.family in belied else spread for e, spread in zip(entrants, usual, strict=True)
+            BLIND_SPREAD if e.family in outliers else spread
+            for e, spread in zip(entrants, usual, strict=True)
         ]
 
     def _mix(self, gains: Array) -> Array:
-        mixed: Array = gains[..., : len(self.session.workloads.names)].mean(axis=-1)
+        mixed: Array = gains[..., : len(self.lab.workloads.names)].mean(axis=-1)
         return mixed
 
     def _belief(self) -> tuple[list[Entrant], Belief]:
@@ -295,13 +336,12 @@ class Speculation:
 
         `lead` is of the other settings over the baseline's.
         """
-        if self.session.most_loss < 1:
-            least = math.log(1 - self.session.most_loss) - max(0, lead / 2)
-            theirs = self._expected(Entrant(baseline, self.predicted(drafting_of(baseline.settings))))
-            self.floors = np.array(theirs) + least + LOSS_MARGIN
-            # A baseline with a drafter of its own pays for reading prompts twice as well.
-            if not any(kind.uses_model for kind in baseline.settings.drafters):
-                self.turn_floor = least - self._noise
+        least = math.log(1 - MOST_LOSS) - max(0, lead / 2)
+        theirs = self._expected(Entrant(baseline, self.predicted(drafting_of(baseline.settings))))
+        self.floors = np.array(theirs) + least + LOSS_MARGIN
+        # A baseline with a drafter of its own pays for reading prompts twice as well.
+        if not any(kind.uses_model for kind in baseline.settings.drafters):
+            self.turn_floor = least - self._noise
 
     def _turn_gain(self, entrant: Entrant, gain: float, launches: Sequence[Sample]) -> float:
         """Return the log gain of a turn over no speculation, were prompts read as in `launches`."""
@@ -309,7 +349,7 @@ class Speculation:
             gain = math.log(entrant.prediction.gain) if entrant.prediction else gain
         gains = []
         for sample in launches:
-            parts = turn_parts(sample, self.session.metric.answer_tokens)
+            parts = turn_parts(sample, self.lab.metric.answer_tokens)
             plain = self.plain_speeds.get(sample.prompt or "")
             if sample.timed and sample.ttft_ms and parts and plain:
                 (reading_s, tokens), (decoding, reading) = parts, plain
@@ -340,9 +380,9 @@ class Speculation:
         failed = {
             e.family
             for e in entrants
-            if self.session.is_out(e.config) and not e.is_variant and not edge.ran_out(self.session, e.config)
+            if self.lab.is_out(e.config) and not e.is_variant and not edge.ran_out(self.lab, e.config)
         }
-        is_fit = [not (self.session.is_out(e.config) or e.family in is_idle | failed) for e in entrants]
+        is_fit = [not (self.lab.is_out(e.config) or e.family in is_idle | failed) for e in entrants]
         slack = np.sqrt(np.diag(belief.covariance).clip(0)) * [not e.prediction for e in entrants]
         slack += [self._noise * (e.config in self.launched) for e in entrants]  # one answer is no proof
         holds = (belief.mean + slack[:, None] >= self.floors).all(axis=1)
@@ -361,7 +401,7 @@ class Speculation:
             scored = [
                 (float(gain), e.config)
                 for gain, e in zip(self._mix(belief.mean), entrants, strict=True)
-                if not self.session.is_out(e.config)
+                if not self.lab.is_out(e.config)
             ]
         fallback = [] if self.space.fixed.stages and scored else [(CLEAR_GAIN, self.plain)]
         return sorted(
@@ -376,9 +416,9 @@ class Speculation:
         entrants, belief = self._belief()
         for entrant, spread in zip(entrants, self._spreads(entrants), strict=True):
             # Against an exact replay, one launch is likelier to be the one that is wrong.
-            is_belied = entrant.prediction and entrant.prediction.is_exact and spread == BLIND_SPREAD
+            is_outlier = entrant.prediction and entrant.prediction.is_exact and spread == BLIND_SPREAD
             rounds = {sample.round for sample in self.launched.get(entrant.config, ()) if sample.timed}
-            if is_belied and len(rounds) == 1 and entrant.family not in self._repeated:
+            if is_outlier and len(rounds) == 1 and entrant.family not in self._repeated:
                 self._repeated.add(entrant.family)
                 return math.inf, entrant.config
         scores = self._scores(entrants, belief)
@@ -392,6 +432,21 @@ class Speculation:
         rises = worth(np.append(scores, CLEAR_GAIN), np.pad(shifts, ((0, 0), (0, 1))))
         return float(rises.max()), entrants[new[int(rises.argmax())]].config
 
+    def dropped_on_one_launch(self) -> list[Config]:
+        """Return the launch of each kind that lost on one alone, which no exact replay bears out."""
+        leader, found = self.ranking()[0][1], dict[object, list[Entrant]]()
+        for entrant in self.entrants:
+            if (own := self.launched.get(entrant.config)) and not entrant.is_variant and drafted_any(own):
+                found.setdefault(entrant.family, []).append(entrant)
+        return [
+            entrants[0].config
+            for entrants in found.values()
+            if len({sample.launch for one in entrants for sample in self.launched[one.config]}) == 1
+            and not any(
+                one.config == leader or (one.prediction and one.prediction.is_exact) for one in entrants
+            )
+        ]
+
     def specialists(self, winner: Config) -> dict[Config, list[str]]:
         """Those expected to lead the winner clearly on a workload or at a depth, the largest leads first."""
         entrants, belief = self._belief()
@@ -399,14 +454,14 @@ class Speculation:
         gains |= {
             e.config: own
             for e, own in zip(entrants, belief.mean, strict=True)
-            if not self.session.is_out(e.config)
+            if not self.lab.is_out(e.config)
             and (e.prediction or drafted_any(self.launched.get(e.config, [])))
         }
         by_part = {
             part: {config: float(own[n]) for config, own in gains.items()}
             for n, part in enumerate(self.parts)
         }
-        return clear_leaders(self.session, by_part, winner)
+        return clear_leaders(self.lab, by_part, winner)
 
     def surface(self) -> list[Forecast]:
         """Each usual kind along each of its settings, through its best point and those that were launched."""
@@ -438,7 +493,7 @@ class Speculation:
                 gain=prediction.gain,
                 by_workload={
                     name: prediction.by_slice[name]
-                    for name in self.session.workloads.names
+                    for name in self.lab.workloads.names
                     if name in prediction.by_slice
                 },
                 measured_gain=measured.get(one),
@@ -453,7 +508,7 @@ class Speculation:
         for entrant in self.entrants:
             changed = differences(entrant.config.settings, self.plain.settings)
             words = describe({name: value for name, value in changed.items() if value is not None})
-            if self.session.is_out(entrant.config):
+            if self.lab.is_out(entrant.config):
                 found.append(Change(change=words, verdict="failed"))
             elif (own := self.launched.get(entrant.config)) and not drafted_any(own):
                 found.append(Change(change=words, verdict="no_effect"))

@@ -1,0 +1,134 @@
+"""The gain to expect on new launches and new prompts.
+
+A timed pair's log ratio is the sum of its workload's mean, its prompt's effect, its block's effect and
+noise. With speculation the prompt's effect is by far the largest, and the engine's counts of passes and
+drafted tokens explain nearly all of it. Counts are exact, and need no answer from the baseline. So they are
+averaged over every prompt that the challenger answered, and the pairs only have to time what is left.
+
+That is the regression estimator for double sampling, with workloads as strata (Cochran, Sampling Techniques,
+1977, chapter 12), also known as CUPED (Deng, Xu, Kohavi and Walker, WSDM 2013).
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, linear_regression
+
+from mtptune.sweep.samples.estimate import Estimate, Variance, pooled_variance
+from mtptune.sweep.samples.sample import DISTURBED, Sample
+from mtptune.sweep.samples.stats import Measure, Pairs, by_block, paired
+
+FEWEST_FITTED_PAIRS = 6  # twice the values that are fitted
+# What a drafted token may cost, in plain passes: from next to nothing on a GPU to a whole pass.
+TOKEN_COSTS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.65, 1)
+# In logarithms: an edit gains twice what other work does. It is shared among the workloads that are named.
+ODD_GAIN = 0.7
+STEEPEST = 1.25  # the slope is 1 for decode speed, and less where reading the prompt counts too
+
+ByPrompt = dict[str, dict[str, list[float]]]  # values by workload and prompt
+
+
+@dataclass(frozen=True)
+class CountedGain:
+    """The log gain that an answer's counts stand for."""
+
+    token_cost: float
+    slope: float = 1
+
+    def __call__(self, sample: Sample) -> float:
+        drawn = max(1, (sample.tokens or 0) - 1)
+        passes = max(1, drawn - (sample.accepted or 0))
+        return self.slope * math.log(drawn / (passes + self.token_cost * (sample.drafted or 0)))
+
+
+def gain_on_new_prompts(
+    samples: Sequence[Sample], against: Sequence[Sample], measure: Measure, part: str | None = None
+) -> Estimate | None:
+    """Return one configuration over another, on the whole mix or within one workload or depth."""
+    every = paired(samples, against, measure)
+    pairs = [pair for pair in every if pair[0].is_in(part)]
+    counted = None if any(sample.drafted for sample in against) else fit_counts(every)
+    if counted is None or not pairs:
+        return _with_prompt_effect(pairs)
+    rest = _with_prompt_effect([(sample, log - counted(sample)) for sample, log in pairs])
+    assert rest is not None
+    timed = {sample.workload or "" for sample, _ in pairs}
+    # The other workloads stay in, since they show how odd a prompt can be.
+    gains = prompt_gains((s for s in samples if s.is_in(part) or s.workload not in timed), counted)
+    mean, variances = fmean(fmean(gains[name]) for name in timed), variances_of_means(gains)
+    variance = sum((variances[name] for name in sorted(timed)), Variance()) * (1 / len(timed) ** 2)
+    return Estimate(
+        tuple(log + mean for log in rest.logs),
+        from_prompts=rest.from_prompts + variance,
+        least=rest.least + variance,
+    )
+
+
+def fit_counts(pairs: Pairs) -> CountedGain | None:
+    """Fit the counts to the timed gains by least squares. None where there is too little to fit."""
+    if len(pairs) < FEWEST_FITTED_PAIRS:
+        return None
+    logs = [log for _, log in pairs]
+    errors = {}
+    for token_cost in TOKEN_COSTS:
+        counted = [CountedGain(token_cost)(sample) for sample, _ in pairs]
+        if max(counted) - min(counted) > 1e-6:
+            slope = min(max(linear_regression(counted, logs).slope, 0), STEEPEST)
+            rest = pooled_variance([[log - slope * own for log, own in zip(logs, counted, strict=True)]])
+            errors[CountedGain(token_cost, slope)] = rest.value if rest else 0
+    return min(errors, key=errors.__getitem__, default=None)
+
+
+def prompt_gains(samples: Iterable[Sample], counted: CountedGain) -> dict[str, list[float]]:
+    """Return each prompt's counted gain, by workload. Other load does not change a count."""
+    sound = (sample for sample in samples if sample.status == "ok" or sample.reason == DISTURBED)
+    return _prompt_means(_by_prompt((sample, counted(sample)) for sample in sound))
+
+
+def variances_of_means(gains: Mapping[str, Sequence[float]]) -> dict[str, Variance]:
+    """Return the variance of each workload's mean, as edits differ far more than prose does.
+
+    Gains are skewed, and a few prompts can all miss the rare one that gains much, or nothing. So each spread
+    is reckoned as if one more prompt had been such an odd one, as Agresti and Coull (1998) do for a share.
+    """
+    lowest, variances = min(map(min, gains.values())), {}
+    for workload, own in gains.items():
+        odd = fmean(own) + max(ODD_GAIN / len(gains), fmean(own) - lowest)
+        variances[workload] = (pooled_variance([[*own, odd]]) or Variance()) * (1 / len(own))
+    return variances
+
+
+def _with_prompt_effect(pairs: Pairs) -> Estimate | None:
+    """Blocks that each have prompts of their own show the prompts' effect. Those that repeat them do not."""
+    estimate, logs = by_block(pairs), _by_prompt(pairs)
+    means = _prompt_means(logs)
+    if estimate is None or len(estimate.logs) < 2 or not (usual_spread := _spread(means)):
+        return estimate
+    blocks, least, unseen = len(estimate.logs), Variance(), Variance()
+    noise = pooled_variance(own for prompts in logs.values() for own in prompts.values()) or Variance()
+    for workload, prompts in logs.items():
+        spread = pooled_variance([means[workload]]) or usual_spread
+        answers = [len(own) for own in prompts.values()]
+        weights = [count / sum(answers) / len(logs) for count in answers]
+        least += spread * sum(weight**2 for weight in weights)
+        effect = max(0, spread.value - noise.value * fmean(1 / count for count in answers))
+        repeated = sum(weight**2 * (1 - 1 / count) for weight, count in zip(weights, answers, strict=True))
+        unseen += Variance(effect, spread.degrees_of_freedom) * (repeated * blocks / (blocks - 1))
+    return replace(estimate, from_prompts=unseen, least=least)
+
+
+def _spread(means: Mapping[str, Sequence[float]]) -> Variance | None:
+    """Between prompts of one workload. Where none has two, the difference between workloads stands in."""
+    return pooled_variance(means.values()) or pooled_variance([[m for own in means.values() for m in own]])
+
+
+def _by_prompt(values: Iterable[tuple[Sample, float]]) -> ByPrompt:
+    found: ByPrompt = defaultdict(lambda: defaultdict(list))
+    for sample, value in values:
+        found[sample.workload or ""][sample.prompt or ""].append(value)
+    return found
+
+
+def _prompt_means(values: ByPrompt) -> dict[str, list[float]]:
+    return {workload: list(map(fmean, prompts.values())) for workload, prompts in values.items()}

@@ -1,0 +1,81 @@
+"""One round of many rivals against a reference, cut into blocks that can be paired closely."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mtptune.sweep.measure.block import Block, asks_of
+from mtptune.sweep.measure.config import Config
+from mtptune.sweep.measure.lab import Lab
+from mtptune.sweep.measure.schedule import can_load, sharing_processes
+from mtptune.sweep.runs.result import Record
+from mtptune.sweep.samples.sample import CONTROL
+from mtptune.sweep.workloads.prompt import Prompt
+
+
+class Field(Record):
+    """The configurations of one round, by id."""
+
+    ids: list[str]
+
+    def among(self, configs: Sequence[Config]) -> list[Config]:
+        by_id = {config.id: config for config in configs}
+        return [by_id[name] for name in self.ids if name in by_id]
+
+
+def round_blocks(
+    lab: Lab, stage: str, index: int, reference: Config, rivals: Sequence[Config], prompts: Sequence[Prompt]
+) -> list[Block]:
+    """Rivals that fit in memory beside the reference get a launch of it for each few of them.
+
+    The others are all in part 0, and share one launch of it.
+    """
+    parts: dict[int, list[Config]] = {}
+    for config in rivals:  # a round that was stopped keeps its parts
+        if begun := _parts_of(lab, config, stage, index):
+            parts.setdefault(begun[0], []).append(config)
+    last = max([0, *parts, *_parts_of(lab, reference, stage, index)])
+    placed = {config for own in parts.values() for config in own}
+    apart = [[config] for config in parts.pop(0, [])]
+    loaded: list[Config] = []
+    for process, family in sharing_processes([one for one in rivals if one not in placed]).items():
+        if not can_load([reference, process]):
+            apart.append(family)
+        elif loaded and can_load([reference, *loaded, process]):
+            loaded.append(process)
+            parts[last] += family
+        else:
+            loaded, last = [process], last + 1
+            parts[last] = list(family)
+    asks = asks_of(prompts)
+    close = [Block(stage, index, dict.fromkeys([reference, *own], asks), part) for part, own in parts.items()]
+    in_turn = [Block(stage, index, dict.fromkeys([reference, *own], asks)) for own in apart]
+    if index % 2 and lab.host_count == 1:  # the reference comes last, so that a steady drift favours nobody
+        in_turn = [*(Block(stage, index, dict.fromkeys(own, asks)) for own in apart), *in_turn[:1]]
+    return [*close, *in_turn]
+
+
+def beside(lab: Lab, block: Block, reference: Config) -> Block:
+    """Return the block of one process with the reference loaded beside it, where the two fit."""
+    process = next(iter(block.asks))
+    if process == reference or not can_load([reference, process]):
+        return block
+    begun = _parts_of(lab, process, block.stage, block.round)
+    part = begun[0] if begun else 1 + max(_parts_of(lab, reference, block.stage, block.round), default=0)
+    if not part:
+        return block
+    asks = [replace(ask, times_passes=False) for ask in block.asks[process]]
+    return replace(block, asks={**block.asks, reference: asks}, part=part)
+
+
+def _parts_of(lab: Lab, config: Config, stage: str, index: int) -> list[int]:
+    own = (sample for sample in lab.of(config, stage) if sample.round == index and sample.reason != CONTROL)
+    return [int(sample.block.partition(".")[2] or 0) for sample in own]
+
+
+def merged(blocks: Sequence[Block]) -> list[Block]:
+    """Return the blocks of a round with each launch in one of them only, for reckoning time."""
+    asks: dict[int, Block] = {}
+    for block in blocks:
+        before = asks.get(block.part, block).asks
+        asks[block.part] = Block(block.stage, block.round, {**before, **block.asks}, block.part)
+    return list(asks.values())
