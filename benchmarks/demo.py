@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.retime import retime
+from benchmarks.retime import retime, unseen_prompts
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results/demo.jsonl"
@@ -38,7 +38,7 @@ def run_demo(folder, number):
         "baseline_decode_tps": result["baseline"]["decode_tps"],
         "reported": [best[key] for key in GAIN],
         "by_workload": {name: [own[key] for key in GAIN] for name, own in best["gain_by_workload"].items()},
-        "retimed": retime(run, RETIME_ROUNDS) if best["verdict"] == "faster" else None,
+        "retimed": retime(run, unseen_prompts(run, RETIME_ROUNDS)) if best["verdict"] == "faster" else None,
     }
 
 

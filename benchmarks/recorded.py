@@ -30,8 +30,8 @@ from mtptune.sweep.measure.pass_timing import time_passes
 from mtptune.sweep.replay.costs import measured_costs
 from mtptune.sweep.replay.predictor import Predictor
 from mtptune.sweep.samples.sample import RECORD, Sample, Trace
+from mtptune.sweep.steps.guard import MOST_LOSS
 from mtptune.sweep.strategies.search.drafting_space import LOOKUP_LENGTHS, MATCHES
-from mtptune.sweep.strategies.search.strategy import MOST_LOSS
 from mtptune.sweep.workloads.builtin.prompts import builtin_prompt
 from mtptune.sweep.workloads.prompt import asking
 from mtptune.sweep.workloads.sampling import GREEDY

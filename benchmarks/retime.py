@@ -23,9 +23,9 @@ from mtptune.sweep.workloads.builtin.prompts import builtin_prompt
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def decode_tps(port, prompt, tokens):
+def decode_tps(port, prompt, tokens, sampling):
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
-    body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    body |= {**sampling, "stream": True, "stream_options": {"include_usage": True}}
     url, headers = f"http://127.0.0.1:{port}/v1/chat/completions", {"Content-Type": "application/json"}
     first = None
     with OPENER.open(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=600) as reply:
@@ -47,7 +47,7 @@ def wait_until_ready(server, port):
     sys.exit("The server did not start.")
 
 
-def launch(entry, prompts, tokens):
+def launch(entry, prompts, tokens, sampling):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -59,35 +59,41 @@ def launch(entry, prompts, tokens):
     ):
         try:
             wait_until_ready(server, port)
-            decode_tps(port, "Count from one to twenty in words.", 16)
-            return [decode_tps(port, prompt, tokens) for prompt in prompts]
+            decode_tps(port, "Count from one to twenty in words.", 16, sampling)
+            return [decode_tps(port, prompt, tokens, sampling) for prompt in prompts]
         finally:
             server.kill()
 
 
-def retime(folder, rounds):
-    """Return the winner's gain, and the ends of its 95% interval."""
-    result = json.loads((folder / "result.json").read_text())
-    tokens = json.loads((folder / "run.json").read_text())["request"]["tokens"]
+def unseen_prompts(folder, rounds):
+    """Return the prompts of each round, from the built-in workloads that the run timed."""
+    names = list(json.loads((folder / "result.json").read_text())["by_workload"])
     seen = {json.loads(line)["prompt"] for line in (folder / "samples.jsonl").read_text().splitlines()}
-    names = list(result["by_workload"])
     unseen = [n for n in range(200) if not any(f"{name}-{n}" in seen for name in names)]
-    logs = []
-    for index in range(rounds):
-        prompts = [builtin_prompt(name, unseen[index]) for name in names]
-        order = ("baseline", "best")[:: -1 if index % 2 else 1]
-        speeds = {side: launch(result[side], prompts, tokens) for side in order}
+    return [[builtin_prompt(name, number) for name in names] for number in unseen[:rounds]]
+
+
+def retime(folder, rounds, challenger=None):
+    """Return the gain of the winner, or of another entry, and the ends of its 95% interval."""
+    result = json.loads((folder / "result.json").read_text())
+    request = json.loads((folder / "run.json").read_text())["request"]
+    entries, logs = {"baseline": result["baseline"], "best": challenger or result["best"]}, []
+    for index, prompts in enumerate(rounds):
+        order = reversed(entries) if index % 2 else entries
+        speeds = {
+            side: launch(entries[side], prompts, request["tokens"], request["sampling"]) for side in order
+        }
         pairs = zip(speeds["best"], speeds["baseline"], strict=True)
         logs.append(statistics.fmean(math.log(best / base) for best, base in pairs))
     mean = statistics.fmean(logs)
-    half = student.ppf(0.975, rounds - 1) * statistics.stdev(logs) / math.sqrt(rounds)
+    half = student.ppf(0.975, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
     return [math.exp(log) for log in (mean, mean - half, mean + half)]
 
 
 def main(folder, rounds):
     best = json.loads((folder / "result.json").read_text())["best"]
     print("reported {gain:.2f} ({gain_low:.2f} to {gain_high:.2f})".format(**best))
-    print("retimed  {:.2f} ({:.2f} to {:.2f})".format(*retime(folder, rounds)))
+    print("retimed  {:.2f} ({:.2f} to {:.2f})".format(*retime(folder, unseen_prompts(folder, rounds))))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from statistics import fmean
 from mtptune.flags.tables.settings import Settings
 from mtptune.sweep.strategies.search.strategy import Search
 from tests.support.blank_models import BIG_MOE, HYBRID_DENSE, HYBRID_MOE
-from tests.support.gpu_simulation import Rig, RigRunner, Weights
-from tests.support.simulation import session_for
+from tests.support.gpu_simulation import Rig, RigPool, Weights
+from tests.support.simulation import lab_for
 
 RESULTS = Path(__file__).parent / "results" / "simulated_gpu.jsonl"
 SWEEPS = int(sys.argv[1]) if sys.argv[1:] else 6
@@ -32,13 +32,13 @@ def sweep(case, dialect, seed):
     rig = Rig(
         Weights(shape), dialect, cards, rng.uniform(250, 550), rng.uniform(50, 450), acceptance, seed % 4 > 0
     )
-    runner = RigRunner(rig, seed)
-    result = Search(rig.space()).run(session_for(runner))
-    pick = runner.as_launched(Settings(**result.best.settings))
+    pool = RigPool(rig, seed)
+    result = Search(rig.space()).run(lab_for(pool))
+    pick = pool.as_launched(Settings(**result.best.settings))
     return {
         "share_of_best": round(rig.true_tps(pick) / rig.best_tps(pick.ctx), 4),
         "fits": rig.fits(pick),
-        "launches": len(runner.trials),
+        "launches": pool.launches,
         "pick": pick.given(),
     }
 

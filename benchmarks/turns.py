@@ -21,7 +21,7 @@ from mtptune.flags.commands.command import Command
 from mtptune.launch.builds.engine import inspect_engine
 from mtptune.launch.server.server import Server
 from mtptune.sweep.runs.folder import load_run
-from mtptune.sweep.samples.stats import Estimate
+from mtptune.sweep.samples.estimate import Estimate
 from mtptune.sweep.workloads.builtin.sessions import as_plain_text, history
 from mtptune.sweep.workloads.prompt_sets import BuiltIn, SessionShape
 

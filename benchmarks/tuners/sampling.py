@@ -12,8 +12,8 @@ from mtptune.flags.commands.command import Command
 from mtptune.launch.builds.engine import inspect_engine
 from mtptune.launch.process.resource_monitor import Sampler
 from mtptune.launch.server.server import Server
-from mtptune.sweep.measure.runner import WARM_UP
-from mtptune.sweep.samples.stats import Estimate
+from mtptune.sweep.measure.timing import WARM_UP
+from mtptune.sweep.samples.estimate import Estimate
 from mtptune.sweep.workloads.sampling import GREEDY
 
 SECONDS = 45
