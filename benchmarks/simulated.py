@@ -9,7 +9,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import astuple, fields
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
@@ -48,7 +48,8 @@ def space_of(case, folder):
     return space_for(Path(tempfile.mkdtemp(dir=folder)), **CASES[case][0])
 
 
-def sweep(case, seed, folder):
+def sweep(folder, wanted):
+    case, seed = wanted
     _, world, options = CASES[case]
     fault = {"faulty_launch": 1 + seed % 16} if "faulty_launch" in options else {}
     found = score(Search(space_of(case, folder)), world(seed), seed, **options | fault)
@@ -61,9 +62,9 @@ def main(sweeps):
     done = set(pd.read_csv(RESULTS)[["case", "seed"]].itertuples(index=False, name=None))
     wanted = [(case, seed) for seed, case in product(range(sweeps), CASES) if (case, seed) not in done]
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor() as pool:
-        for row in [pool.submit(sweep, case, seed, folder) for case, seed in wanted]:
+        for row in pool.map(partial(sweep, folder), wanted):
             with RESULTS.open("a") as file:
-                csv.writer(file, lineterminator="\n").writerow(row.result())
+                csv.writer(file, lineterminator="\n").writerow(row)
     table = pd.read_csv(RESULTS)
     table["launches_as_planned"] = (table.launches / table.planned_launches - 1).abs() <= 0.25
     table["time_as_planned"] = (table.time_over_planned - 1).abs() <= 0.25

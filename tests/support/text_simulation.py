@@ -109,12 +109,12 @@ class TextWorld(World):
 @dataclass
 class TextPool(SimulatedPool):
     def answer(self, config, ask, noise):
+        if ask.recorded:
+            return self.guessed(config, ask)
         world, settings, prompt = self.world, config.settings, ask.prompt
         workload, name = self.kind_of(prompt)
         rng = random.Random(f"{self.seed} {name}")
         number, where = rng.randrange(TEXTS), {"workload": prompt.workload, "prompt": prompt.id}
-        if ask.recorded:
-            return self.guessed(config, ask)
         tokens, prompt_tokens = ask.max_tokens or TOKENS, prompt.fill_tokens or PROMPT_TOKENS
         own, verifying, drafting = world.work(settings, workload, number)
         step_ms, prefill_tps = 1000 / world.plain_tps(settings) / noise, world.prefill_tps(settings) * noise
