@@ -22,6 +22,7 @@ from benchmarks.retime import retime
 from mtptune.demo.models import sample_model
 from mtptune.launch.builds.engine import inspect_engine
 from mtptune.sweep.runs.folder import load_run
+from mtptune.sweep.samples.estimate import Estimate
 from mtptune.sweep.samples.gain import gain_on_new_prompts
 from mtptune.sweep.samples.objective import Metric
 from mtptune.sweep.workloads.builtin.prompts import WORKLOADS, builtin_prompt
@@ -77,21 +78,33 @@ def sweep(model, engine, folder, number):
     }
     if not (challenger := run.result.challenger) or not challenger.gain_low:
         return row
-    stage = [sample.stage for sample in run.samples if sample.stage.startswith("confirm")][-1]
-    mine, theirs = (
-        [s for s in run.samples if (s.config, s.stage) == (config, stage)]
-        for config in (challenger.config, "baseline")
-    )
-    gain = gain_on_new_prompts(mine, theirs, Metric())
     rounds = [
         [builtin_prompt(name, subject) for name in WORKLOADS] for subject in subjects[EACH:][:RETIME_ROUNDS]
     ]
     return row | {
         "challenger": challenger.label,
         "reported": [challenger.gain, challenger.gain_low, challenger.gain_high],
-        "half_width_from_timing": gain and gain.from_blocks and gain.from_blocks.half_width(),
+        **other_intervals(run),
         "retimed": retime(folder, rounds, challenger.model_dump()),
     }
+
+
+def other_intervals(run):
+    """The same samples' gain for those very prompts, and as if each prompt had been labelled with its kind."""
+    stage = [sample.stage for sample in run.samples if sample.stage.startswith("confirm")][-1]
+
+    def gain(kind_of):
+        own = [
+            s.model_copy(update={"workload": kind_of(s)})
+            for s in run.samples
+            if s.stage == stage and s.prompt
+        ]
+        sides = ([s for s in own if s.config == one] for one in (run.result.challenger.config, "baseline"))
+        return gain_on_new_prompts(*sides, Metric())
+
+    asked = Estimate(gain(lambda sample: sample.workload).logs)
+    labelled = gain(lambda sample: WORKLOADS[(int(sample.prompt.removeprefix("prompt-")) - 1) // EACH])
+    return {"asked": [asked.value, *asked.interval()], "labelled": [labelled.value, *labelled.interval()]}
 
 
 def itself(model, engine, folder, number):

@@ -29,7 +29,7 @@ LONG_TOKENS = 1000  # of context; below it a request is hardly a turn of a sessi
 _SHORTENED = {"faster": "is faster", "no_difference": "shows no measurable difference", "slower": "is slower"}
 _NARROWING = {
     "time": "More rounds would narrow the interval.",
-    "prompts": "More prompts would narrow the interval; more time would not.",
+    "prompts": "For new ones, it takes more prompts to narrow it, and not more time.",
 }
 _KEPT = {"no_difference": "No measurable difference", "slower": "The alternatives are slower"}
 
@@ -223,6 +223,10 @@ def _proof(view: View, configuration: Entry) -> str | None:
 
 def _conditions(result: Result) -> Paragraph | None:
     sentences = [f"Answers were {result.sampling}."] if result.sampling else []
+    if own := result.on_prompts_asked:
+        sentences.append(
+            f"On the prompts that were asked, the interval is {say.span(own.gain_low, own.gain_high)}."
+        )
     if result.narrowed_by:
         sentences.append(_NARROWING[result.narrowed_by])
     return Paragraph(" ".join(sentences)) if sentences else None

@@ -9,7 +9,8 @@ from mtptune.sweep.samples.sample import RECORD, Trace
 from mtptune.sweep.steps.baseline import working_baseline
 from mtptune.sweep.strategies.search.recording import ENOUGH_PROMPTS, RECORDING_SHARE, recording_asks
 from mtptune.sweep.workloads.builtin.prompts import builtin_prompt
-from mtptune.sweep.workloads.prompt_sets import BuiltIn
+from mtptune.sweep.workloads.prompt import Prompt, asking
+from mtptune.sweep.workloads.prompt_sets import BuiltIn, Own
 from tests.support.simulation import WORKLOADS, Folder, SimulatedPool, World, lab_for, space_for
 
 NIGHT_S, HOUR_S, MINUTE_S = 8 * 3600, 3600, 60
@@ -72,6 +73,15 @@ def test_a_slow_mishap_among_the_further_prompts_does_not_fail_the_baseline(reco
     samples = recorded(GivesTokens(World(), 0, crashes_at="edit-6"), HOUR_S)
     assert sum(sample.is_mishap for sample in samples) == 1
     assert "edit-6" in {sample.prompt for sample in samples if sample.timed}
+
+
+def test_short_and_long_prompts_come_first_and_a_small_workload_holds_no_other_back(recorded):
+    sizes = {f"p{n}": 10 + n if n < 9 else 500 + n for n in range(18)}
+    prompts = [Prompt(name, "code", asking("." * size)) for name, size in sizes.items()]
+    prompts += [Prompt(f"q{n}", "prose", asking(f"{n}?")) for n in range(4)]
+    samples = recorded(GivesTokens(World(), 0), NIGHT_S, workloads=Own(prompts, split=True))
+    long = [sizes[sample.prompt] > 500 for sample in samples if sample.workload == "code"]
+    assert long[:2] == [False, True] and len(long) >= ENOUGH_PROMPTS
 
 
 def test_no_subject_comes_twice_since_ngrams_would_remember_it(recorded):

@@ -7,6 +7,7 @@ from statistics import fmean, median
 import pytest
 
 from mtptune.flags.tables.settings import Settings
+from mtptune.sweep.runs.result import Result
 from mtptune.sweep.samples.estimate import Variance
 from mtptune.sweep.samples.gain import gain_on_new_prompts
 from mtptune.sweep.strategies.search.strategy import Search
@@ -78,7 +79,11 @@ def test_it_says_whether_time_or_prompts_would_narrow_it(roomy, prompts, narrowe
     outcome, _ = compared(
         roomy, TextPool(TextWorld(token_cost=0.1), 1, load_s=2), LOOKUP, 5, workloads=workloads
     )
-    assert outcome.fields()["narrowed_by"] == narrowed_by
+    result = Result(**outcome.fields())
+    assert result.narrowed_by == narrowed_by
+    if narrowed_by == "prompts":
+        own, whole = result.on_prompts_asked, result.comparisons[0]
+        assert whole.gain_low < own.gain_low < own.gain_high < whole.gain_high
 
 
 def test_close_pairs_take_out_a_drift_that_turns_do_not(roomy, tight):

@@ -12,6 +12,7 @@ from mtptune.sweep.workloads.prompt import Prompt
 from mtptune.sweep.workloads.prompt_sets import Workloads
 
 DEALT = "prompts"
+MOST_SETS = 200  # more than a confirmation can ask
 
 
 class Deal(Record):
@@ -48,13 +49,12 @@ class Dealer:
 
     def every(self, *, fresh: bool) -> Iterator[Prompt]:
         """Yield each prompt of one half once. Built-in ones hardly run out."""
-        seen = set()
-        # The last set of the user's prompts may be a part of one.
-        for number in range(self.workloads.distinct_sets + 1):
-            for prompt in self.set(number, fresh=fresh):
-                if prompt not in seen:
-                    seen.add(prompt)
-                    yield prompt
+        seen: dict[Prompt, None] = {}
+        for number in range(MOST_SETS):
+            if not (new := [prompt for prompt in self.set(number, fresh=fresh) if prompt not in seen]):
+                return
+            seen |= dict.fromkeys(new)
+            yield from new
 
     @cached_property
     def usual(self) -> list[Prompt]:

@@ -195,6 +195,7 @@ class Result(Record):
     comparisons: list[Entry] = []  # everything that met the baseline on fresh launches
     unproved: Unproved | None = None
     narrowed_by: Literal["time", "prompts"] | None = None  # more of which would narrow the main interval
+    on_prompts_asked: Gain | None = None  # where prompts limit it: the same gain, for those prompts alone
     as_fast_within: float | None = None  # the loss that an ablation has ruled out, prompt speed included
     sampling: str | None = None  # how the timed answers were drawn, in words
     changes: list[Change] = []

@@ -178,6 +178,8 @@ class Confirmation:
         """Return the heart of a Result."""
         best, whole = self.best(), [config for config, only in self.rivals.items() if not only]
         shown = best if best != self.baseline else self.likely_winner() or next(iter(whole), None)
+        narrowed_by = self.narrowed_by(shown) if shown else None
+        gain = self.gain(shown) if shown and narrowed_by == "prompts" else None
         return {
             "baseline": self.entry(self.baseline),
             "best": self.entry(best),
@@ -185,7 +187,8 @@ class Confirmation:
             **self.depth_fields(),
             "comparisons": list(map(self.entry, whole)),
             "unproved": self.unproved(),
-            "narrowed_by": shown and self.narrowed_by(shown),
+            "narrowed_by": narrowed_by,
+            "on_prompts_asked": Gain(**gain_fields(Estimate(gain.logs))) if gain else None,
         }
 
 

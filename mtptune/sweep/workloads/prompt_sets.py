@@ -147,8 +147,8 @@ def _by_length(unit: Unit) -> tuple[int, str]:
 
 
 def _spread(pool: list[Unit]) -> list[Unit]:
-    """Any few in a row are spread evenly from short to long."""
-    places = sorted(range(len(pool)), key=lambda turn: (0.5 + turn * _GOLDEN) % 1)
+    """Any few in a row are spread evenly from short to long. The first two are a short and a long one."""
+    places = sorted(range(len(pool)), key=lambda turn: (0.2 + turn * _GOLDEN) % 1)
     return [unit for _, unit in sorted(zip(places, pool, strict=True), key=itemgetter(0))]
 
 

@@ -63,7 +63,9 @@ def _spare_prompts(lab: Lab) -> list[Prompt]:
     """None stands in for one that is set aside, since that would take another launch."""
     workloads, refused = lab.workloads, lab.failures.refused_prompts()
     each = len(workloads.prompts(0, fresh=False)) / len(workloads.names)
-    sets = range(min(workloads.distinct_sets, math.ceil(ENOUGH_PROMPTS / each)))
+    wanted = math.ceil(ENOUGH_PROMPTS / each)
+    # One workload may run out before another. At several depths, its prompts would then come again.
+    sets = range(min(wanted, workloads.distinct_sets) if lab.dealer.depths else wanted)
     every = dict.fromkeys(chain.from_iterable(workloads.prompts(number, fresh=False) for number in sets))
     return [prompt for prompt in every if prompt.id not in refused]
 
