@@ -515,4 +515,10 @@ class Speculation:
             elif misses := self._misses(entrant):
                 gain = math.exp(self._mix(np.array(self._expected(entrant)) + misses))
                 found.append(Change(change=words, verdict="unconfirmed", rounds=1, gain=gain))
-        return found
+        # A launch under earlier settings gives no gain over these, but still shows what does not work.
+        for config, own in self.launched.items():
+            is_out = self.lab.is_out(config)
+            if own and not self._counts(config) and (is_out or not drafted_any(own)):
+                words = describe(drafting_of(config.settings).given())
+                found.append(Change(change=words, verdict="failed" if is_out else "no_effect"))
+        return list(dict.fromkeys(found))
