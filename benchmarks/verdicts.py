@@ -90,7 +90,7 @@ def sweep(model, engine, folder, number):
 
 
 def other_intervals(run):
-    """The same samples' gain for those very prompts, and as if each prompt had been labelled with its kind."""
+    """The same samples' gain for those very prompts, and as if each had been labelled with its kind."""
     stage = [sample.stage for sample in run.samples if sample.stage.startswith("confirm")][-1]
 
     def gain(kind_of):
